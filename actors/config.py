@@ -1,0 +1,184 @@
+"""Settings of the roles that hold a model. Light to import: no torch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from actors.settings import REQUIRED, Section, bounded, local_file
+
+
+@dataclass(kw_only=True)
+class WorkersConfig(Section):
+    """How many workers a role has, and where they run."""
+
+    workers: int = bounded(1, at_least=1)
+    """Number of workers."""
+    gpus: float | None = bounded(None, at_least=0)
+    """GPUs for each worker; fractions too. Null: one for a model, if the cluster has any."""
+    cpus: float | None = bounded(None, at_least=0)
+    """Cores reserved for each worker. Null: none, and the role takes turns with all of them."""
+    accelerator: str | None = None
+    """Ray accelerator type that the node must have, such as `H100`."""
+    labels: dict[str, str] = field(default_factory=dict)
+    """Ray labels that the node must have."""
+    group: str | None = None
+    """Roles that name the same group share its GPUs and take turns. Null: a group of its own."""
+    timeout: float = bounded(1800.0, above=0)
+    """Seconds that one call may take before the worker counts as hung and is replaced."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.gpus and self.gpus > 1 and self.gpus % 1:
+            yield f"gpus: above 1 it must be a whole number, not {self.gpus}"
+
+
+@dataclass(kw_only=True)
+class TextConfig(Section):
+    """How a role turns text into its own ids."""
+
+    model: str = REQUIRED
+    """Hub name, model folder or LoRA adapter folder."""
+    template: str | None = local_file(None)
+    """Jinja chat template, or a file that holds one. Null: the tokenizer's own."""
+    terminator: str | None = None
+    """Text that ends a finished response. Null: what the template or the tokenizer says."""
+    system_messages: Literal["keep", "merge", "drop"] = "keep"
+    """For templates that reject system messages: merge them into the next turn, or drop them."""
+    max_length: int | None = bounded(None, at_least=2)
+    """Context limit in tokens. Null: the model's own."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+
+
+@dataclass(kw_only=True)
+class ModelConfig(TextConfig):
+    """How a role runs its model."""
+
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is fp32 on a CPU, bf16 on a GPU that has it, and fp16 on one that does not."""
+    micro_batch_tokens: int = bounded(4096, at_least=1)
+    """Token budget of one forward pass. A longer sequence runs alone."""
+    packing: bool = True
+    """Join sequences without padding, if a probe at load shows that the model keeps them apart."""
+    share_prompts: bool = True
+    """Compute a prompt once for all its samples, where the model allows it and it pays."""
+
+
+@dataclass(kw_only=True)
+class FrozenConfig(ModelConfig):
+    """A model that is only read. With `gpus` above 1, its layers are spread over them."""
+
+    quantize: Literal["none", "8bit", "4bit"] = "none"
+    """Load the weights in fewer bits. Needs the `quantized` extra."""
+
+
+@dataclass(kw_only=True)
+class LoraConfig(Section):
+    """Low-rank adapters, trained in place of the weights."""
+
+    rank: int = bounded(8, at_least=1)
+    """Rank of each adapter."""
+    alpha: float | None = bounded(None, above=0)
+    """The update is scaled by alpha / rank. Null: twice the rank."""
+    targets: list[str] = field(default_factory=lambda: ["all-linear"])
+    """Names of the linear layers to adapt."""
+
+
+@dataclass(kw_only=True)
+class TrainerConfig(WorkersConfig, ModelConfig):
+    """A model that trains through DeepSpeed, with AdamW."""
+
+    lr: float = bounded(1e-6, at_least=0)
+    """Peak learning rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    warmup_steps: int = bounded(0, at_least=0)
+    """Steps over which the rate rises to its peak."""
+    decay_steps: int | None = bounded(None, at_least=1)
+    """Step after which a falling schedule reaches zero. Null: `run.steps`."""
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
+    """Adam's two decay rates."""
+    eps: float = bounded(1e-8, above=0)
+    """Adam's epsilon."""
+    weight_decay: float = bounded(0.0, at_least=0)
+    """Decoupled weight decay, on matrices only."""
+    max_grad_norm: float = bounded(1.0, at_least=0)
+    """Gradients are clipped to this norm. 0: no clipping."""
+    zero_stage: int = bounded(2, at_least=0, at_most=3)
+    """DeepSpeed ZeRO stage."""
+    offload: Literal["none", "optimizer", "parameters"] = "none"
+    """Keep the optimizer (ZeRO 1 to 3), or it and the parameters (ZeRO 3), in host memory."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    lora: LoraConfig | None = None
+    """Train adapters instead of the weights."""
+    deepspeed: dict[str, Any] = field(default_factory=dict)
+    """Merged into the DeepSpeed config. Keys that Parley sets itself are refused."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            yield f"betas: needs two numbers from 0 to below 1, not {self.betas}"
+        if self.offload == "optimizer" and self.zero_stage == 0:
+            yield "offload: offloading the optimizer needs zero_stage 1, 2 or 3"
+        if self.offload == "parameters" and self.zero_stage != 3:
+            yield "offload: offloading parameters needs zero_stage 3"
+        if self.gpus and self.gpus > 1:
+            yield "gpus: a trainer's worker drives one GPU. Raise workers to use more"
+
+
+@dataclass(kw_only=True)
+class PolicyConfig(TrainerConfig):
+    """The model that learns."""
+
+
+@dataclass(kw_only=True)
+class CriticConfig(TrainerConfig):
+    """The value model. It starts from a causal language model or a causal reward model."""
+
+    model: str | None = None  # type: ignore[assignment]
+    """Hub name, model folder or LoRA adapter folder. Null: the policy's model."""
+    lr: float = bounded(1e-5, at_least=0)
+    """Peak learning rate."""
+    head_lr: float | None = bounded(None, at_least=0)
+    """Peak learning rate of the value head. Null: `lr`, or ten times that for a new head."""
+    on_overflow: Literal["fail", "drop"] = "fail"
+    """What happens to a sample whose response does not fit the context."""
+
+
+@dataclass(kw_only=True)
+class ReferenceConfig(WorkersConfig, FrozenConfig):
+    """The frozen model that the KL penalty anchors the policy to."""
+
+    model: str | None = None  # type: ignore[assignment]
+    """Hub name, model folder or LoRA adapter folder. Null: the initial policy."""
+    share_policy: bool = False
+    """With a LoRA policy: use the policy's workers with the adapters off, and load no copy."""
+    on_overflow: Literal["fail", "drop"] = "fail"
+    """What happens to a sample whose response does not fit the context."""
+
+
+@dataclass(kw_only=True)
+class RolloutConfig(WorkersConfig):
+    """The engines that sample from the policy."""
+
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """`auto` is vLLM where it is installed."""
+    max_new_tokens: int = bounded(256, at_least=1)
+    """Longest response, in policy tokens."""
+    temperature: float = bounded(1.0, above=0)
+    """Sampling temperature. Policy and reference log-probs use it too."""
+    top_p: float = bounded(1.0, above=0, at_most=1)
+    """Sample from the likeliest tokens that hold this much probability."""
+    stop: list[str] = field(default_factory=list)
+    """Strings that end a response."""
+    ignore_eos: bool = False
+    """Go on after an end-of-text token."""
+    tensor_parallel: int = bounded(1, at_least=1)
+    """GPUs, on one node, that each vLLM engine spans."""
+    bucket_mb: float = bounded(64.0, above=0)
+    """Size of the buckets in which weights travel to the engines."""
+    sync_timeout: float = bounded(300.0, above=0)
+    """Seconds that either side of a weight sync waits for the other."""
+    engine_args: dict[str, Any] = field(default_factory=dict)
+    """Passed to `vllm.LLM`. Keys that Parley sets itself are refused."""

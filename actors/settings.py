@@ -1,0 +1,42 @@
+"""How a config class declares its settings.
+
+A config class is a keyword-only dataclass. The docstring under each field is its entry in the
+config reference. Rules that span fields go in `problems`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+REQUIRED: Any = "???"
+"""The default of a setting that the user must give. It is OmegaConf's mark for a missing value."""
+
+
+@dataclass(kw_only=True)
+class Section:
+    """Base of every config class."""
+
+    def problems(self) -> Iterator[str]:
+        """Yield "key: what is wrong, and the fix", with the key relative to this section."""
+        yield from ()
+
+
+def bounded(
+    default: float | None,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+) -> Any:
+    """A number that the config loader holds to a range."""
+    return field(
+        default=default, metadata={"at_least": at_least, "above": above, "at_most": at_most}
+    )
+
+
+def local_file(default: str | None) -> Any:
+    """A setting that may name a local file, as `path`, `path:name`, or a list of `{path: ...}`.
+
+    Such a file is also looked for beside the config file, and travels with a submitted job.
+    """
+    return field(default=default, metadata={"local_file": True})

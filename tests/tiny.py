@@ -100,7 +100,12 @@ def tiny_tokenizer(kind):
 @functools.cache
 def tiny_model(family="llama", tokenizer="bytes", labels=0, seed=0, **overrides):
     """The folder of a language model, or of a classifier with `labels` outputs. Do not edit it."""
-    vocabulary = tiny_tokenizer(tokenizer)
+    folder = tempfile.mkdtemp(prefix=f"{family}-", dir=ROOT)
+    tiny_tokenizer(tokenizer).save_pretrained(folder)
+    # Some families load any tokenizer through a class of their own, which adds tokens.
+    vocabulary = transformers.AutoTokenizer.from_pretrained(
+        folder, config=transformers.AutoConfig.for_model(family)
+    )
     settings = {
         "vocab_size": len(vocabulary),
         "bos_token_id": vocabulary.bos_token_id,
@@ -115,7 +120,6 @@ def tiny_model(family="llama", tokenizer="bytes", labels=0, seed=0, **overrides)
         model = transformers.AutoModelForSequenceClassification.from_config(config)
     else:
         model = transformers.AutoModelForCausalLM.from_config(config)
-    folder = tempfile.mkdtemp(prefix=f"{family}-", dir=ROOT)
     model.save_pretrained(folder)
     vocabulary.save_pretrained(folder)
     return folder

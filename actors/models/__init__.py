@@ -1,0 +1,1 @@
+"""Loading, running and exporting the models that play the roles."""

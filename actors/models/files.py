@@ -1,0 +1,77 @@
+"""A model's files, in a folder or on the hub, and what their headers say. Loads no weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from actors.errors import InputError
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def find(location: str, name: str, *, download: bool = True) -> Path | None:
+    """The file `name` of a folder or hub repository, or None if it has none."""
+    if Path(location).is_dir():
+        path = Path(location, name)
+        return path if path.is_file() else None
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(location, name, local_files_only=not download))
+    except (OSError, errors.EntryNotFoundError, errors.HFValidationError):
+        return None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a JSON object ({error}). Save the model again") from None
+
+
+def weight_files(location: str, stem: str = "model", *, download: bool = True) -> list[Path]:
+    """Every shard of a checkpoint, or none if one is missing."""
+    for name in (f"{stem}.safetensors", "pytorch_model.bin" if stem == "model" else f"{stem}.bin"):
+        if whole := find(location, name, download=download):
+            return [whole]
+        if index := find(location, f"{name}.index.json", download=download):
+            names = sorted(set(read_json(index)["weight_map"].values()))
+            shards = [path for name in names if (path := find(location, name, download=download))]
+            return shards if len(shards) == len(names) else []
+    return []
+
+
+def read_shapes(paths: list[Path]) -> Shapes:
+    shapes: Shapes = {}
+    for path in paths:
+        if path.suffix == ".bin":
+            shapes |= {key: tuple(value.shape) for key, value in _unpickle(path).items()}
+            continue
+        try:
+            with safe_open(path, "numpy") as file:
+                keys = file.keys()
+                shapes |= {key: tuple(file.get_slice(key).get_shape()) for key in keys}
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged ({error}). Fetch or save it again") from None
+    return shapes
+
+
+def read_tensors(paths: list[Path], keys: set[str]) -> dict[str, Any]:
+    tensors = {}
+    for path in paths:
+        if path.suffix == ".bin":
+            tensors |= {key: value for key, value in _unpickle(path).items() if key in keys}
+            continue
+        with safe_open(path, "pt") as file:
+            tensors |= {key: file.get_tensor(key) for key in keys.intersection(file.keys())}
+    return tensors
+
+
+def _unpickle(path: Path) -> dict[str, Any]:
+    import zipfile
+
+    import torch
+
+    return dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))

@@ -1,0 +1,51 @@
+"""How rewarders read a row: nested columns, its label, and its prompt as one string."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from actors.bridge.transcript import Prompt, Row
+
+VERL_LABEL = "reward_model.ground_truth"
+
+
+def column(row: Row, key: str) -> Any:
+    """The value under `key`, where dots lead into nested columns. None if there is none."""
+    if key in row.columns:
+        return row.columns[key]
+    value: Any = row.columns
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, Mapping) else None
+    return value
+
+
+def label(row: Row, key: str, default: Any = None) -> Any:
+    """The expected answer: under `key`, or else where verl's layout keeps it."""
+    found = (column(row, place) for place in (key, VERL_LABEL))
+    return next((value for value in found if value is not None), default)
+
+
+def missing_columns(
+    setting: str, keys: Iterable[str], columns: Collection[str] | None
+) -> list[str]:
+    """A problem for each key that the data lacks. None for `columns` means that it is unknown."""
+    if columns is None:
+        return []
+    return [
+        f"{setting}: the data has no column {key!r}. Beside the prompt it has {sorted(columns)}"
+        for key in keys
+        if key not in columns and key.partition(".")[0] not in columns
+    ]
+
+
+def missing_label(setting: str, key: str, columns: Collection[str] | None) -> list[str]:
+    """A problem if `label` would find nothing in this data."""
+    if not missing_columns(setting, [VERL_LABEL], columns):
+        return []
+    return missing_columns(setting, [key], columns)
+
+
+def prompt_text(prompt: Prompt) -> str:
+    """The prompt as text that the response can follow, in no model's markup."""
+    if isinstance(prompt, str):
+        return prompt
+    return "".join(f"{turn['role']}: {turn['content']}\n" for turn in prompt) + "assistant: "

@@ -1,0 +1,1 @@
+"""The built-in kinds. Each module is one `kind`, and defines one subclass of Rewarder."""

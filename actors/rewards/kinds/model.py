@@ -1,0 +1,92 @@
+"""A reward model or classifier, reading the text through its own tokenizer and template."""
+
+import math
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from actors.bridge.transcript import Tokens, Transcript
+from actors.config import FrozenConfig
+from actors.errors import InputError
+from actors.rewards.rewarder import Fallback, Rewarder, RewarderConfig, Score
+
+
+@dataclass(kw_only=True)
+class ModelRewarderConfig(RewarderConfig, FrozenConfig):
+    """A reward model or a classifier, of any family."""
+
+    kind: str = "model"
+    """The kind of rewarder."""
+    label: str | None = None
+    """For a classifier: the label whose probability is the score."""
+    on_overflow: Fallback = "fail"
+    """When a response does not fit the context: `fail`, `drop` it, or use this number."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if isinstance(self.on_overflow, float) and not math.isfinite(self.on_overflow):
+            yield f"on_overflow: needs fail, drop or a finite number, not {self.on_overflow}"
+
+
+class ModelRewarder(Rewarder):
+    """Imports its libraries late, because the config loader imports this module too."""
+
+    Config = ModelRewarderConfig
+    config: ModelRewarderConfig
+    independent = True
+
+    def __init__(self, name: str, config: ModelRewarderConfig) -> None:
+        from actors.bridge import ScorerCodec, Vocabulary
+        from actors.models.loading import load_score_model
+
+        super().__init__(name, config)
+        role = f"rewards.{name}"
+        self.codec = ScorerCodec(Vocabulary.load(role, config), config)
+        self.model = load_score_model(role, config, label=config.label)
+        self.model.probe(self.model)
+
+    @classmethod
+    def check(
+        cls, name: str, config: ModelRewarderConfig, columns: Collection[str] | None
+    ) -> list[str]:
+        from actors.models.preflight import head_problem
+        from actors.models.source import ModelSource
+
+        role = f"rewards.{name}"
+        try:
+            problem = head_problem(role, ModelSource.resolve(role, config), config.label)
+        except InputError as error:
+            problem = str(error)
+        return super().check(name, config, columns) + ([problem] if problem else [])
+
+    def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
+        from actors.bridge import ContextOverflow
+
+        scores: dict[int, Score] = {}
+        encoded: dict[int, Tokens] = {}
+        seconds: dict[int, float] = {}
+        for i, transcript in enumerate(transcripts):
+            start = time.perf_counter()
+            try:
+                encoded[i] = self.codec.encode(transcript)
+            except ContextOverflow as overflow:
+                scores[i] = Score(error=str(overflow), overflow=True)
+            seconds[i] = time.perf_counter() - start
+
+        values = self._forward(list(encoded.values()))
+        for (i, tokens), value in zip(encoded.items(), values, strict=True):
+            counts = {**tokens.counts, "seconds": seconds[i]}
+            scores[i] = Score.of(value, {f"bridge/{key}": n for key, n in counts.items()})
+        return [scores[i] for i in range(len(transcripts))]
+
+    def _forward(self, sequences: list[Tokens]) -> list[float]:
+        import torch
+
+        from actors.models.batching import micro_batches
+
+        values: dict[int, float] = {}
+        with torch.inference_mode():
+            for batch in micro_batches(sequences, self.config.micro_batch_tokens):
+                outputs = self.model([sequences[i] for i in batch]).float() - self.model.offset
+                values.update(zip(batch, outputs.tolist(), strict=True))
+        return [values[i] for i in range(len(sequences))]

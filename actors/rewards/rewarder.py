@@ -1,0 +1,129 @@
+"""The interface that every kind of rewarder implements."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from typing import Any, ClassVar, Literal, Self
+
+from actors.bridge.transcript import Row, Transcript
+from actors.config import WorkersConfig
+from actors.errors import RunError
+from actors.rewards.columns import missing_columns
+from actors.settings import REQUIRED
+
+# OmegaConf converts nothing inside a union, so `on_error: 0` needs int beside float.
+Fallback = Literal["fail", "drop"] | float | int
+"""What becomes of a sample that has no score: stop, leave it out, or use this number."""
+
+
+@dataclass(kw_only=True)
+class RewarderConfig(WorkersConfig):
+    """One term of the reward."""
+
+    kind: str = REQUIRED
+    """`model`, `rule`, `http`, `judge`, or a kind that another package adds."""
+    weight: float = 1.0
+    """The reward is the sum of the scores, each times its weight."""
+    normalize: bool = False
+    """Subtract the running mean of the scores and divide by their running deviation."""
+    clip: list[float] | None = None
+    """`[low, high]`: bounds on the score, after `normalize` and before `weight`."""
+    where: dict[str, Any] = field(default_factory=dict)
+    """Score only rows whose column has this value, or one of these: `{task: [maths, code]}`."""
+    on_error: Fallback = "fail"
+    """When a sample cannot be scored: `fail`, `drop` it, or use this number as its score."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if not math.isfinite(self.weight):
+            yield f"weight: needs a finite number, not {self.weight}"
+        if self.clip is not None and not (len(self.clip) == 2 and self.clip[0] < self.clip[1]):
+            yield f"clip: needs [low, high] with low below high, not {self.clip}"
+        if isinstance(self.on_error, float) and not math.isfinite(self.on_error):
+            yield f"on_error: needs fail, drop or a finite number, not {self.on_error}"
+        for key, variable in self._secrets().items():
+            if not variable.isidentifier():
+                # Not quoted, because the usual cause is a pasted secret.
+                yield f"{key}: needs the name of an environment variable, not the secret itself"
+
+    def secret_variables(self) -> list[str]:
+        """The environment variables that the settings ending in `_env` name."""
+        return list(self._secrets().values())
+
+    def _secrets(self) -> dict[str, str]:
+        keys = (setting.name for setting in fields(self) if setting.name.endswith("_env"))
+        return {key: getattr(self, key) for key in keys if getattr(self, key)}
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """What one rewarder made of one transcript."""
+
+    value: float | None = None
+    """None without an error means that the rewarder does not apply."""
+    error: str | None = None
+    """Why there is no value."""
+    overflow: bool = False
+    """The error is that the response does not fit, so `on_overflow` decides and not `on_error`."""
+    counts: Mapping[str, float] = field(default_factory=dict)
+    """Summed into the metrics. Keys that start with `logs/` are averaged instead."""
+
+    @classmethod
+    def of(cls, found: object, counts: Mapping[str, float] | None = None) -> Self:
+        """The score for what foreign code or a server gave, which may not be a number."""
+        counts = counts or {}
+        if (number := as_number(found)) is None:
+            return cls(error=f"the score is {found!r:.80}, not a finite number", counts=counts)
+        return cls(number, counts=counts)
+
+
+def as_number(found: Any) -> float | None:
+    """A finite number as a float, also out of a one-element list, array or tensor. Else None."""
+    if hasattr(found, "tolist"):
+        found = found.tolist()
+    if isinstance(found, list) and len(found) == 1:
+        return as_number(found[0])
+    try:
+        return float(found) if isinstance(found, Real) and math.isfinite(found) else None
+    except OverflowError:
+        return None
+
+
+def scoring_error(name: str, row: Row, reason: str, setting: str = "on_error") -> RunError:
+    """What stops a run whose `on_error` is `fail`."""
+    return RunError(
+        f"rewards.{name} could not score {row.name}: {reason}. "
+        f"To go on without such scores, set rewards.{name}.{setting} to drop or to a number"
+    )
+
+
+class Rewarder(ABC):
+    """One worker of one rewarder. Calls come one at a time, but not always on the same thread."""
+
+    Config: ClassVar[type[RewarderConfig]] = RewarderConfig
+    independent: ClassVar[bool] = False
+    """No score depends on the rest of its batch, so a server may merge its clients' requests."""
+
+    def __init__(self, name: str, config: RewarderConfig) -> None:
+        self.name = name
+        self.config = config
+
+    @classmethod
+    def check(cls, name: str, config: Any, columns: Collection[str] | None) -> list[str]:
+        """Problems that show without weights or network. `columns` are the data's, if known."""
+        unset = [
+            f"rewards.{name}.{key}: the environment variable {variable} is not set. Export it"
+            for key, variable in config._secrets().items()
+            if variable.isidentifier() and not os.environ.get(variable, "").strip()
+        ]
+        return unset + missing_columns(f"rewards.{name}.where", config.where, columns)
+
+    @abstractmethod
+    def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
+        """One score for each transcript, in order. Raise only if the run cannot go on."""
+
+    def close(self) -> None:  # noqa: B027 (most kinds hold nothing)
+        """Release processes and connections."""

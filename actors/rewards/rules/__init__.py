@@ -1,0 +1,1 @@
+"""What the `rule` kind needs to find, call and contain a function."""

@@ -1,0 +1,159 @@
+"""Each tool's way of calling a reward function, and of reading what it returns."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from actors.bridge.transcript import Transcript
+from actors.rewards.columns import label, prompt_text
+from actors.rewards.rewarder import Score, as_number
+from actors.rewards.rules import builtin, source
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class ResultError(Exception):
+    """A function or server returned something that its convention does not allow."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What the child process needs in order to load and call a function."""
+
+    function: str
+    signature: str
+    args: Mapping[str, Any]
+    label_key: str
+
+
+@dataclass(frozen=True)
+class Signature:
+    arguments: Callable[[Sequence[Transcript], str], Arguments]
+    read: Callable[[Any, int], list[Score]]
+    batched: bool
+
+
+def _parley_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
+    (sample,) = batch
+    return (sample.row.prompt, sample.text), dict(sample.row.columns)
+
+
+def _builtin_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
+    (sample,) = batch
+    return (sample.text,), {"label": label(sample.row, label_key)}
+
+
+def _verl_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
+    (sample,) = batch
+    return (), {
+        "data_source": sample.row.columns.get("data_source"),
+        "solution_str": sample.text,
+        "ground_truth": label(sample.row, label_key),
+        "extra_info": sample.row.columns.get("extra_info") or {},
+    }
+
+
+def openrlhf_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
+    """Queries, prompts and labels. OpenRLHF's label for a row without one is empty text."""
+    prompts = [prompt_text(sample.row.prompt) for sample in batch]
+    queries = [prompt + sample.text for prompt, sample in zip(prompts, batch, strict=True)]
+    return (queries, prompts, [label(sample.row, label_key, "") for sample in batch]), {}
+
+
+def _trl_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
+    keys = {key for sample in batch for key in sample.row.columns}
+    return (), {key: [sample.row.columns.get(key) for sample in batch] for key in keys} | {
+        "prompts": [sample.row.prompt for sample in batch],
+        "completions": [
+            sample.text
+            if isinstance(sample.row.prompt, str)
+            else [{"role": "assistant", "content": sample.text}]
+            for sample in batch
+        ],
+        "completion_ids": [sample.action_ids.tolist() for sample in batch],
+    }
+
+
+def _read_one(result: Any, count: int) -> list[Score]:
+    if not isinstance(result, Mapping):
+        return [Score.of(result)]
+    if "score" not in result:
+        raise ResultError(f"the result has the keys {list(result)}, and needs 'score'")
+    others = {key: value for key, value in result.items() if key != "score"}
+    return [Score.of(result["score"], _logs(others))]
+
+
+def read_openrlhf(result: Any, count: int) -> list[Score]:
+    """The scores in `{"rewards": ..., "scores": ..., "extra_logs": ...}`, or in a bare list."""
+    if not isinstance(result, Mapping):
+        result = {"rewards": result}
+    if "rewards" not in result:
+        raise ResultError(f"the result has the keys {list(result)!r:.200}, and needs 'rewards'")
+    extra = result.get("extra_logs")
+    logs = {"scores": result.get("scores"), **(extra if isinstance(extra, Mapping) else {})}
+    spread = {
+        key: values if len(values := _as_list(found)) == count else [found] * count
+        for key, found in logs.items()
+    }
+    return [
+        Score.of(reward, _logs({key: values[i] for key, values in spread.items()}))
+        for i, reward in enumerate(_one_each(result["rewards"], count))
+    ]
+
+
+def _read_trl(result: Any, count: int) -> list[Score]:
+    return [Score() if value is None else Score.of(value) for value in _one_each(result, count)]
+
+
+def _as_list(found: Any) -> list[Any]:
+    if hasattr(found, "tolist"):
+        found = found.tolist()
+    return list(found) if isinstance(found, list | tuple) else [found]
+
+
+def _one_each(found: Any, count: int) -> list[Any]:
+    if found is None:
+        raise ResultError("got None instead of a list of scores")
+    if len(values := _as_list(found)) != count:
+        raise ResultError(f"got {len(values)} scores for {count} samples")
+    return values
+
+
+def _logs(found: Mapping[Any, Any]) -> dict[str, float]:
+    numbers = {f"logs/{key}": as_number(value) for key, value in found.items()}
+    return {key: number for key, number in numbers.items() if number is not None}
+
+
+SIGNATURES = {
+    "parley": Signature(_parley_arguments, _read_one, batched=False),
+    "verl": Signature(_verl_arguments, _read_one, batched=False),
+    "openrlhf": Signature(openrlhf_arguments, read_openrlhf, batched=True),
+    "trl": Signature(_trl_arguments, _read_trl, batched=True),
+}
+_BUILTIN = Signature(_builtin_arguments, _read_one, batched=False)
+
+
+class BoundRule:
+    """A loaded function, with the convention that it follows."""
+
+    def __init__(self, rule: Rule) -> None:
+        built_in = builtin.RULES.get(rule.function)
+        self.rule = rule
+        self.function = built_in or source.load(rule.function)
+        self.signature = _BUILTIN if built_in else SIGNATURES[rule.signature]
+        self.read = self.signature.read
+        parameters = inspect.signature(self.function).parameters.values()
+        self.names = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
+        self.takes_all = len(self.names) < len(parameters)
+
+    def call(self, batch: Sequence[Transcript]) -> Any:
+        """Call the function, with only those of the offered keywords that it takes."""
+        positional, offered = self.signature.arguments(batch, self.rule.label_key)
+        filled = self.names[: len(positional)]
+        keywords = {
+            key: value
+            for key, value in offered.items()
+            if key not in filled and (self.takes_all or key in self.names)
+        }
+        return self.function(*positional, **{**keywords, **self.rule.args})

@@ -1,0 +1,1 @@
+"""From scores to rewards: the mix, and rewarders outside a training run."""

@@ -1,0 +1,18 @@
+"""Prompts, demonstrations and preference pairs, from files, saved data sets and the hub."""
+
+from orchestrator.data.config import DataConfig, ExampleConfig
+from orchestrator.data.examples import Examples
+from orchestrator.data.loading import load_demonstrations, load_pairs, load_prompts, read_responses
+from orchestrator.data.shapes import Demonstration, Pair
+
+__all__ = [
+    "DataConfig",
+    "Demonstration",
+    "ExampleConfig",
+    "Examples",
+    "Pair",
+    "load_demonstrations",
+    "load_pairs",
+    "load_prompts",
+    "read_responses",
+]

@@ -1,0 +1,56 @@
+"""Settings of the `data` section."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from actors.errors import InputError
+from actors.settings import REQUIRED, Section, bounded, local_file
+from orchestrator.data.sources import parse_sources
+
+
+@dataclass(kw_only=True)
+class SourcesConfig(Section):
+    """Where the rows come from."""
+
+    train: Any = local_file(REQUIRED)
+    """A file, a saved data set or a hub name; or a list of them, or of `{path, weight, ...}`."""
+    eval: Any = local_file(None)
+    """Held-out rows, given like `train`."""
+    prompt_key: str = "prompt"
+    """The column that holds the prompt."""
+    shuffle: bool = True
+    """Go through the rows in a new seeded order each epoch."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        given = {"train": self.train} | ({} if self.eval is None else {"eval": self.eval})
+        for key, source in given.items():
+            try:
+                parse_sources(source, key)
+            except InputError as error:
+                yield str(error)
+
+
+@dataclass(kw_only=True)
+class DataConfig(SourcesConfig):
+    """The prompts of a PPO run."""
+
+    prompts_per_step: int = bounded(16, at_least=1)
+    """Prompts in one step."""
+    samples_per_prompt: int = bounded(1, at_least=1)
+    """Responses sampled for each prompt."""
+    max_prompt_tokens: int | None = bounded(None, at_least=1)
+    """Longest prompt, once templated. Null: the policy's context less `rollout.max_new_tokens`."""
+    overlong: Literal["fail", "drop", "cut"] = "fail"
+    """What happens to a longer prompt."""
+
+
+@dataclass(kw_only=True)
+class ExampleConfig(SourcesConfig):
+    """The demonstrations of `sft`, or the pairs of `rm`."""
+
+    batch_size: int = bounded(16, at_least=1)
+    """Examples in one step, over all workers."""
+    holdout: float = bounded(0.0, at_least=0, at_most=0.5)
+    """Share of `train` that is kept back for evaluation when `eval` is null."""

@@ -1,0 +1,143 @@
+"""Read every row once, report the bad ones together, and keep the good ones on disk."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from actors.bridge.transcript import Row
+from actors.errors import InputError
+from orchestrator.data import shapes
+from orchestrator.data.examples import Examples, Pool
+from orchestrator.data.formats import read_records
+from orchestrator.data.records import BadRow, BadSource, fold
+from orchestrator.data.shapes import Demonstration, Fields, Pair
+from orchestrator.data.sources import Source, parse_sources
+from orchestrator.data.spool import Spool, encode
+
+T = TypeVar("T")
+
+_SHOWN_ROWS = 12
+_SHOWN_ALIKE = 4
+_REPLY_KEYS = (*shapes.RESPONSE_KEYS, *shapes.CONVERSATION_KEYS)
+
+
+def load_prompts(source: Any, prompt_key: str = "prompt", key: str = "data.train") -> Examples[Row]:
+    """Prompts, as text or messages. `source` is the value of the setting called `key`."""
+    return _load(source, prompt_key, key, shapes.as_prompt, ())
+
+
+def load_demonstrations(
+    source: Any, prompt_key: str = "prompt", key: str = "data.train"
+) -> Examples[Demonstration]:
+    """Prompts with a response, or conversations that end with one."""
+    return _load(source, prompt_key, key, shapes.as_demonstration, _REPLY_KEYS)
+
+
+def load_pairs(source: Any, prompt_key: str = "prompt", key: str = "data.train") -> Examples[Pair]:
+    """Preference pairs. Where a row has no prompt, it is the start that its sides share."""
+    return _load(source, prompt_key, key, shapes.as_pair, ("chosen", "rejected"))
+
+
+def read_responses(
+    path: str | os.PathLike[str], prompt_key: str = "prompt"
+) -> Iterator[tuple[Row, str]]:
+    """Rows to score. All are checked before the first is given, and a response may be empty."""
+    return iter(_load(path, prompt_key, "the file to score", shapes.as_response, _REPLY_KEYS))
+
+
+class _BadRows:
+    """Counts every bad row, and keeps a few of each kind to show."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._lines: list[str] = []
+        self._alike: Counter[str] = Counter()
+
+    def add(self, name: str, problem: str) -> None:
+        self.count += 1
+        if len(self._lines) < _SHOWN_ROWS and self._alike[problem] < _SHOWN_ALIKE:
+            self._alike[problem] += 1
+            self._lines.append(f"{name}: {problem}")
+
+    def __str__(self) -> str:
+        hidden = self.count - len(self._lines)
+        lines = [*self._lines, f"and {hidden:,} more"] if hidden else self._lines
+        rows = "1 row" if self.count == 1 else f"{self.count:,} rows"
+        return "\n  ".join([f"{rows} cannot be used:", *lines])
+
+
+def _load(
+    setting: Any, prompt_key: str, key: str, shape: Callable[[Fields], T], others: Sequence[str]
+) -> Examples[T]:
+    sources = parse_sources(setting, key)
+    bad = _BadRows()
+    columns: dict[str, Any] = {}
+    sizes: Counter[int] = Counter()
+
+    def good_rows() -> Iterator[tuple[str, bytes]]:
+        for index, (source, label) in enumerate(zip(sources, _labels(sources), strict=True)):
+            wanted = (prompt_key, *others, *source.rename)
+            try:
+                for number, value in read_records(source, wanted, held_out=key.endswith("eval")):
+                    name = f"{label} row {number}"
+                    sizes[index] += 1
+                    try:
+                        record = _as_record(value, prompt_key, source.rename)
+                        encoded = encode(record)
+                        shape(fields := Fields(record, name, prompt_key))
+                    except BadRow as problem:
+                        bad.add(name, str(problem))
+                    else:
+                        columns.update(fields.rest)
+                        yield name, encoded
+                if not sizes[index]:
+                    raise BadSource("has no rows")
+            except BadSource as problem:
+                raise InputError(f"{key}: {source.path} {problem}") from problem
+
+    def build(name: str, record: dict[str, Any]) -> T:
+        example = shape(fields := Fields(record, name, prompt_key))
+        for column in columns:
+            fields.rest.setdefault(column, None)
+        return example
+
+    spool = Spool(good_rows())
+    if bad.count:
+        raise InputError(f"{key}: {bad}")
+    return Examples(tuple(columns), key, spool, _pools(sources, list(sizes.values())), build)
+
+
+def _labels(sources: Sequence[Source]) -> list[str]:
+    """File names, or whole paths where two sources would otherwise be confused."""
+    names = [Path(source.path).name for source in sources]
+    if len(set(names)) < len(names):
+        names = [source.path for source in sources]
+    return [
+        " ".join(filter(None, [name, source.subset, source.split]))
+        for name, source in zip(names, sources, strict=True)
+    ]
+
+
+def _as_record(value: Any, prompt_key: str, rename: Mapping[str, str]) -> dict[str, Any]:
+    if isinstance(value, BadRow):
+        raise value
+    if not isinstance(value, dict):
+        return {prompt_key: value}
+    if not rename:
+        return value
+    new_names = {fold(old): new for old, new in rename.items()}
+    kept = {name: item for name, item in value.items() if fold(name) not in new_names}
+    return kept | {new_names[fold(name)]: item for name, item in value.items() if name not in kept}
+
+
+def _pools(sources: Sequence[Source], sizes: Sequence[int]) -> list[Pool]:
+    """Sources with no weights are read as one. In a weighted mix each has its own epochs."""
+    rows = np.arange(sum(sizes), dtype=np.int64)
+    if all(source.weight is None for source in sources):
+        return [Pool(rows, 1.0)]
+    parts = np.split(rows, np.cumsum(sizes)[:-1])
+    return [Pool(part, source.weight or 1.0) for part, source in zip(parts, sources, strict=True)]

@@ -44,13 +44,20 @@ class Transcript:
     """Bytes, because a token may hold half a character."""
     finish: Finish = "eos"
     ends: Ints = field(default_factory=_no_ids)
-    """[actions] Offset into `response` at which each action ends."""
+    """[actions] Offset into `sampled` at which each action ends."""
     prompt_ids: Ints = field(default_factory=_no_ids)
     """[prompt tokens] What the policy was shown."""
     action_ids: Ints = field(default_factory=_no_ids)
     """[actions] What the policy sampled."""
     fingerprint: str = ""
     """Of the tokenizer that the ids belong to. Empty for text that no policy sampled."""
+    tail: bytes = b""
+    """The stop string that ended the response, and whatever was sampled after it."""
+
+    @property
+    def sampled(self) -> bytes:
+        """All that the actions spell. A critic must not learn early that a stop string is due."""
+        return self.response + self.tail
 
     @property
     def text(self) -> str:

@@ -1,0 +1,30 @@
+"""Roles exchange text, not ids: a Transcript crosses, and each role's codec encodes it."""
+
+from actors.bridge.codec import ContextOverflow
+from actors.bridge.critic import CriticCodec
+from actors.bridge.policy import PolicyCodec
+from actors.bridge.reference import ReferenceCodec
+from actors.bridge.scorer import ScorerCodec
+from actors.bridge.spans import Spans
+from actors.bridge.supervised import SupervisedCodec
+from actors.bridge.transcript import Finish, Floats, Ints, Message, Prompt, Row, Tokens, Transcript
+from actors.bridge.vocabulary import Vocabulary
+
+__all__ = [
+    "ContextOverflow",
+    "CriticCodec",
+    "Finish",
+    "Floats",
+    "Ints",
+    "Message",
+    "PolicyCodec",
+    "Prompt",
+    "ReferenceCodec",
+    "Row",
+    "ScorerCodec",
+    "Spans",
+    "SupervisedCodec",
+    "Tokens",
+    "Transcript",
+    "Vocabulary",
+]

@@ -1,0 +1,90 @@
+"""The reference's side: its usual encoding of the text, and how that lines up with the actions."""
+
+import re
+import unicodedata
+
+import numpy as np
+
+from actors.bridge.codec import Codec, join, predicting
+from actors.bridge.spans import Spans
+from actors.bridge.transcript import Ints, Tokens, Transcript
+from actors.bridge.vocabulary import Vocabulary
+from actors.config import TextConfig
+from actors.errors import InputError
+
+_PROBES = {
+    "has unknown tokens": "\U0001f99c\u9f98\U00010348",
+    "drops case or accents": "Ab\u00e9",
+    "drops whitespace": "a  b\n\n\tc ",
+}
+# One match for each character of `bytes.decode(errors="replace")`: Unicode's maximal subparts.
+_CHARACTER = re.compile(
+    rb"[^\xc2-\xf4] | [\xc2-\xdf][\x80-\xbf]?"
+    rb"| (?:\xe0[\xa0-\xbf] | \xed[\x80-\x9f] | [\xe1-\xec\xee\xef][\x80-\xbf]) [\x80-\xbf]?"
+    rb"| (?:\xf0[\x90-\xbf] | \xf4[\x80-\x8f] | [\xf1-\xf3][\x80-\xbf]) [\x80-\xbf]{0,2} | .",
+    re.VERBOSE,
+)
+
+
+class ReferenceCodec(Codec):
+    def __init__(self, vocabulary: Vocabulary, config: TextConfig, policy_fingerprint: str) -> None:
+        super().__init__(vocabulary, config)
+        self._require_causal("it gives no probability to a text")
+        if policy_fingerprint != vocabulary.fingerprint:
+            self._require_lossless()
+
+    def encode(self, transcript: Transcript) -> tuple[Tokens, Spans]:
+        """One read for each of the reference's own tokens of the response."""
+        shared = transcript.fingerprint == self.vocabulary.fingerprint
+        if shared:
+            response, spans = transcript.action_ids, Spans.identity(len(transcript.action_ids))
+        else:
+            response, ends = self._locate(transcript)
+            if transcript.finish == "eos" and len(transcript.ends):
+                response = join(response, self._terminator_ids())
+            spans = Spans.between(transcript.ends, ends, len(response))
+        budget = self.vocabulary.context - len(response)
+        if budget < 1:
+            raise self._overflow(transcript.row.name, len(response) + 1)
+        if shared:
+            prompt, raw = self._fit_sampled_prompt(transcript, budget), b""
+        else:
+            prompt, raw = self._fit_prompt(transcript.row.prompt, budget), transcript.sampled
+        return self._tokens(prompt, response, predicting(prompt, len(response)), raw), spans
+
+    def _locate(self, transcript: Transcript) -> tuple[Ints, Ints]:
+        """The text's ids, and the offset into `sampled` at which each ends, or -1. Both [tokens]."""
+        lead = self._chat.lead(transcript.row.prompt) if transcript.sampled else ""
+        raw = lead.encode() + transcript.sampled
+        ids, offsets = self._segmenter.locate(raw.decode(errors="replace"), more=True)
+        ends = np.cumsum(self._segmenter.widths[ids], dtype=np.int32)
+        if len(ids) and self._segmenter.spell(ids.tolist()) != raw:
+            ends = _before_normalising(ends, offsets, raw)
+        return ids, np.where(ends > len(lead), ends - len(lead), -1)
+
+    def _require_lossless(self) -> None:
+        for loss, probe in _PROBES.items():
+            spelled = self._segmenter.spell(self._segmenter.encode_more(probe))
+            if unicodedata.normalize("NFC", spelled.decode(errors="replace")) != probe:
+                role = self.vocabulary.role
+                raise InputError(
+                    f"{role}: the tokenizer {loss}, so different responses would get the same "
+                    f"probability. Set {role}.model to a model with the policy's tokenizer, or "
+                    "with a byte-level or byte-fallback one."
+                )
+
+
+def _before_normalising(ends: Ints, offsets: Ints, raw: bytes) -> Ints:
+    """Move token ends from the text as the tokens spell it to `raw`; -1 where there is no place.
+
+    The tokenizer's character offsets place every end that lies between two characters. An end
+    inside a character has a place only if the text between its placed neighbours kept its length.
+    """
+    starts = np.cumsum([0, *map(len, _CHARACTER.findall(raw))])
+    between = offsets[1:, 0] >= offsets[:-1, 1]
+    placed = np.append(between, True)
+    places = np.maximum.accumulate(np.append(starts[offsets[1:, 0][between]], len(raw)))
+    drift = np.append(0, places - ends[placed])
+    previous = np.cumsum(placed) - placed
+    steady = drift[previous] == drift[previous + 1]
+    return np.where(placed | steady, ends + drift[previous + 1], -1).astype(np.int32)

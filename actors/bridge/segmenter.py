@@ -1,0 +1,95 @@
+"""Text to ids and ids to bytes, such that no text can ever become a control token.
+
+The segmenter is a copy of a tokenizer whose control tokens have secret names. Text that spells
+"</s>" is then ordinary text, and markup asks for the real token by its secret name: it is
+"sealed". All else about the tokenizer is unchanged, so the ids are those that it would give.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from actors.bridge import description
+from actors.bridge.transcript import Ints
+
+
+class Segmenter:
+    def __init__(self, described: description.Description, size: int) -> None:
+        self.controls = description.control_tokens(described)
+        self.unknown_id = description.unknown_id(described)
+        self.spellings = description.spellings(described, size)
+        self.widths = np.fromiter(map(len, self.spellings), np.int32, size)
+        """[size] Bytes that each id spells."""
+
+        secret = secrets.randbits(64)
+        self._names = {token: f"<{secret}:{index}>" for token, index in self.controls.items()}
+        self._sealed = re.compile(rf"<{secret}:\d+>")
+        self._wedge = f"\ufdd0{secret}\ufdd1"
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        self._spelled = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._openings = tuple({token[:n] for token in self.controls for n in range(1, len(token))})
+        self._continuation = description.word_continuation(described)
+
+        private = description.renamed(described, self._names)
+        self._whole = Tokenizer.from_str(json.dumps(private))
+        self._mid_text_json = json.dumps(description.mid_text(private))
+
+    @cached_property
+    def _mid_text(self) -> Any:
+        return Tokenizer.from_str(self._mid_text_json)
+
+    def shield(self, text: str) -> str:
+        """Break up any control token that `text` spells or begins, so that `seal` passes it by."""
+        while self._spelled.search(text):
+            text = self._spelled.sub(lambda found: found[0][0] + self._wedge + found[0][1:], text)
+        body = text.rstrip()
+        return body + self._wedge + text[len(body) :] if body.endswith(self._openings) else text
+
+    def seal(self, markup: str) -> str:
+        """Make the control tokens in `markup` real, and restore the shielded text in it."""
+        sealed = self._spelled.sub(lambda found: self._names[found[0]], markup)
+        return sealed.replace(self._wedge, "")
+
+    def first_control(self, sealed: str) -> str:
+        """The first control token in sealed text, or nothing."""
+        found = self._sealed.search(sealed)
+        return found[0] if found else ""
+
+    def encode(self, text: str) -> Ints:
+        """The ids of a text from its start."""
+        return _ids(self._whole, text)
+
+    def encode_more(self, text: str) -> Ints:
+        """The ids of a text that follows other text, with no space put between them."""
+        if not (self._continuation and text[:1].isalnum()):
+            return _ids(self._mid_text, text)
+        normal = self._mid_text.normalizer.normalize_str(text)
+        words = [word for word, _ in self._mid_text.pre_tokenizer.pre_tokenize_str(normal)]
+        words[:1] = [self._continuation + word for word in words[:1]]
+        pieces = (piece for word in words for piece in self._mid_text.model.tokenize(word))
+        return np.array([piece.id for piece in pieces], np.int32)
+
+    def locate(self, text: str, *, more: bool = False) -> tuple[Ints, Ints]:
+        """Ids [tokens], and the start and end of each in characters of `text` [tokens, 2]."""
+        encoding = (self._mid_text if more else self._whole).encode(_valid(text))
+        offsets = np.array(encoding.offsets, np.int32).reshape(-1, 2)
+        return np.array(encoding.ids, np.int32), offsets
+
+    def spell(self, ids: Iterable[int]) -> bytes:
+        return b"".join(map(self.spellings.__getitem__, ids))
+
+
+def _ids(tokenizer: Any, text: str) -> Ints:
+    # Only the batch call can skip working out offsets.
+    return np.array(tokenizer.encode_batch_fast([_valid(text)])[0].ids, np.int32)
+
+
+def _valid(text: str) -> str:
+    """JSON can hold half a surrogate pair, which no tokenizer takes."""
+    return text.encode(errors="replace").decode()

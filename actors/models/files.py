@@ -58,6 +58,19 @@ def read_shapes(paths: list[Path]) -> Shapes:
     return shapes
 
 
+def remote_shapes(location: str) -> Shapes:
+    """A hub checkpoint's shapes from its headers alone. Empty if the hub does not give them."""
+    from huggingface_hub import constants, get_safetensors_metadata
+
+    if Path(location).is_dir() or constants.HF_HUB_OFFLINE:
+        return {}
+    try:
+        shards = get_safetensors_metadata(location).files_metadata.values()
+    except Exception:  # Whatever kept the headers from us, loading checks the same things.
+        return {}
+    return {key: tuple(info.shape) for shard in shards for key, info in shard.tensors.items()}
+
+
 def read_tensors(paths: list[Path], keys: set[str]) -> dict[str, Any]:
     tensors = {}
     for path in paths:

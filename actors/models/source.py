@@ -34,6 +34,11 @@ class ModelSource:
     """Whether a position sees only the positions before it."""
     trust_remote_code: bool = False
 
+    @property
+    def remote_code(self) -> bool:
+        """Whether the model runs on code that came with it."""
+        return self.trust_remote_code and bool(getattr(self.config, "auto_map", None))
+
     @classmethod
     def resolve(cls, role: str, config: TextConfig) -> Self:
         location, trusted = config.model, config.trust_remote_code

@@ -1,0 +1,92 @@
+"""Writing a model as a folder that plain transformers, or plain peft, loads."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from actors.errors import InputError
+from actors.models import lora, tuning
+from actors.models.modules import OFFSET_KEY, HeadModel, RoleModel, head_names
+from actors.models.source import ADAPTER_SETTINGS
+
+
+@torch.no_grad()
+def export(
+    model: RoleModel,
+    tokenizer: Any,
+    folder: Path,
+    *,
+    merge: bool = True,
+    offset: float | None = None,
+) -> None:
+    """Write an unsharded model and its tokenizer. The model stays as it is.
+
+    Without `merge`, only the adapter and whatever else trained. `offset` centres a reward model.
+    """
+    changes = {} if offset is None else {OFFSET_KEY: float(offset)}
+    (_write_whole if merge else _write_adapter)(model, folder, changes)
+    tokenizer.save_pretrained(folder)
+
+
+def _write_whole(model: RoleModel, folder: Path, changes: dict[str, Any]) -> None:
+    pretrained = model.pretrained
+    tensors = {
+        name.replace(".base_layer.", "."): tensor
+        for name, tensor in pretrained.state_dict().items()
+        if ".lora_" not in name
+    }
+    for name, layer in lora.layers(pretrained).items():
+        weight = tensors[f"{name}.weight"]
+        merged = weight.float() + layer.get_delta_weight(layer.active_adapters[0]).float()
+        tensors[f"{name}.weight"] = merged.to(weight.dtype)
+    _mend_generation_config(pretrained)
+    pretrained.save_pretrained(folder, state_dict=tensors)
+    config = copy.deepcopy(pretrained.config)
+    tuning.restore_config(config, model.source.config)
+    config.update(changes)
+    config.save_pretrained(folder)
+
+
+def _write_adapter(model: RoleModel, folder: Path, changes: dict[str, Any]) -> None:
+    pretrained, source = model.pretrained, model.source
+    if not lora.layers(pretrained):
+        raise InputError("This model trained without LoRA, so it has no adapter. Export it whole")
+    if source.adapter:
+        raise InputError(
+            f"This adapter trained on top of the adapter {source.adapter!r}, so it does not fit "
+            "any saved base model. Export it merged"
+        )
+    ((adapter_name, settings),) = copy.deepcopy(pretrained.peft_config).items()
+    trained = {
+        name.replace(f".{adapter_name}.", "."): parameter.detach()
+        for name, parameter in pretrained.named_parameters()
+        if parameter.requires_grad
+    }
+    base = Path(source.base)
+    settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else source.base
+    settings.inference_mode, settings.task_type = True, "CAUSAL_LM"
+    if isinstance(model, HeadModel):
+        settings.task_type = "SEQ_CLS"
+        settings.modules_to_save = head_names(pretrained)
+        changes = {"num_labels": pretrained.config.num_labels} | changes
+    settings.save_pretrained(folder)
+    tensors = {f"base_model.model.{name}": tensor.contiguous() for name, tensor in trained.items()}
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    changes = {"vocab_size": pretrained.config.get_text_config().vocab_size} | changes
+    (folder / ADAPTER_SETTINGS).write_text(json.dumps(changes, indent=2) + "\n")
+    if pretrained.can_generate():
+        _mend_generation_config(pretrained)
+        pretrained.generation_config.save_pretrained(folder)
+
+
+def _mend_generation_config(pretrained: Any) -> None:
+    """transformers loads a temperature without `do_sample`, but refuses to save one."""
+    if pretrained.can_generate():
+        try:
+            pretrained.generation_config.validate(strict=True)
+        except ValueError:
+            pretrained.generation_config.do_sample = True

@@ -1,0 +1,85 @@
+"""How a micro-batch's sequences are laid out as one input: padded rows, or one packed row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actors.bridge.transcript import Ints, Tokens
+from actors.models.batching import by_prompt
+
+_SHORTEST_SHARED_PROMPT = 4
+"""A shorter prompt saves less than it costs to copy its keys for every sample."""
+
+
+def needed_ids(sequence: Tokens) -> Ints:
+    """The ids that a causal model must see: those after the last read change no output."""
+    return sequence.ids[: sequence.reads.max(initial=0) + 1]
+
+
+def pad(rows: Sequence[Ints], pad_id: int, device: torch.device) -> dict[str, Tensor]:
+    """Model inputs of shape [rows, longest]. Padding on the right leaves positions as they are."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.full(mask.shape, pad_id)
+    ids[mask] = np.concatenate(rows)
+    return {
+        "input_ids": torch.as_tensor(ids, dtype=torch.long, device=device),
+        "attention_mask": torch.as_tensor(mask, dtype=torch.long, device=device),
+    }
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """A run of tokens that attend to themselves and to all of one earlier segment."""
+
+    start: int
+    length: int
+    prompt: int | None = None
+    """Index of that earlier segment."""
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """Sequences joined into one row, without padding."""
+
+    segments: list[Segment]
+    ids: Tensor
+    """[1, tokens]"""
+    positions: Tensor
+    """[1, tokens] Each token's position in its own sequence."""
+    reads: Tensor
+    """[reads] Where in the row each read of each sequence lies."""
+
+    @classmethod
+    def of(cls, sequences: Sequence[Tokens], share_prompts: bool, device: torch.device) -> Self:
+        needed = [needed_ids(sequence) for sequence in sequences]
+        segments: list[Segment] = []
+        ids, positions, reads = [], [], {}
+
+        def append(tokens: Ints, first: int, prompt: int | None) -> int:
+            start = segments[-1].start + segments[-1].length if segments else 0
+            if len(tokens):
+                segments.append(Segment(start, len(tokens), prompt))
+                ids.append(tokens)
+                positions.append(np.arange(first, first + len(tokens)))
+            return start
+
+        for group in by_prompt(sequences):
+            shared = min(min(sequences[i].prompt_length, len(needed[i])) for i in group)
+            if not share_prompts or len(group) == 1 or shared < _SHORTEST_SHARED_PROMPT:
+                shared = 0
+            prompt = len(segments) if shared else None
+            prompt_start = append(needed[group[0]][:shared], 0, None)
+            for i in group:
+                start, at = append(needed[i][shared:], shared, prompt), sequences[i].reads
+                reads[i] = np.where(at < shared, prompt_start + at, start + at - shared)
+
+        ids_row, positions_row, reads_row = (
+            torch.as_tensor(np.concatenate(parts), dtype=torch.long, device=device)
+            for parts in (ids, positions, [reads[i] for i in range(len(sequences))])
+        )
+        return cls(segments, ids_row[None], positions_row[None], reads_row)

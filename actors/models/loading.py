@@ -1,0 +1,220 @@
+"""From a role's config to its model.
+
+With a `FrozenConfig` the model comes back frozen and on its devices. With any other it is whole
+and on the CPU, ready for DeepSpeed. Dropout is off either way, even in training mode.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from actors.config import FrozenConfig, ModelConfig, TrainerConfig
+from actors.errors import InputError
+from actors.models import lora
+from actors.models.calibration import measure_head
+from actors.models.heads import Checkpoint, SavedHead, label_index
+from actors.models.logprobs import TokenHead
+from actors.models.modules import (
+    HeadModel,
+    LanguageModel,
+    PooledScoreModel,
+    ScoreModel,
+    head_names,
+    head_of,
+)
+from actors.models.source import ModelSource
+from actors.models.weights import read_model
+
+__all__ = [
+    "HeadModel",
+    "LanguageModel",
+    "load_language_model",
+    "load_score_model",
+    "load_value_model",
+]
+
+logger = logging.getLogger(__name__)
+
+
+def load_language_model(
+    role: str,
+    config: ModelConfig,
+    *,
+    vocab_size: int,
+    temperature: float = 1.0,
+    seed: int = 0,
+    grow: bool = False,
+    dtype: torch.dtype | None = None,
+) -> LanguageModel:
+    """A model over the first `vocab_size` ids; any rows beyond them get no probability.
+
+    `grow` says that tokens were added: the embedding gets rows for them, and trains under LoRA too.
+    """
+    checkpoint = _causal_checkpoint(role, config)
+    rows = checkpoint.source.config.get_text_config().vocab_size
+    if vocab_size > rows and not grow:
+        raise InputError(
+            f"{role}: the tokenizer has {vocab_size} tokens, but {config.model!r} has only {rows} "
+            "embedding rows. Use the tokenizer that the model was trained with"
+        )
+    with _seeded(seed):
+        pretrained, lacking = read_model(role, checkpoint, config, dtype)
+        _refuse_random(role, checkpoint, lacking)
+        if vocab_size > rows:
+            _grow(pretrained, vocab_size)
+        hidden_factor, squash = measure_head(role, pretrained)
+        output_layer = pretrained.get_output_embeddings()
+        embeddings = [*pretrained.get_input_embeddings().parameters(), *output_layer.parameters()]
+        _prepare(role, pretrained, config, embeddings if grow else [])
+    head = TokenHead(output_layer, vocab_size, squash.at(temperature))
+    model = LanguageModel(pretrained, checkpoint.source, config, head, hidden_factor)
+    return model.train(not isinstance(config, FrozenConfig))
+
+
+def load_value_model(
+    role: str, config: ModelConfig, *, seed: int = 0, dtype: torch.dtype | None = None
+) -> HeadModel:
+    """A critic: a causal reward model as it is, or a language model under a new head."""
+    checkpoint = _causal_checkpoint(role, config)
+    saved = checkpoint.head(role)
+    if saved is None and checkpoint.head_keys:
+        raise InputError(checkpoint.no_head(role))
+    if saved and saved.outputs != 1:
+        saved = None
+    with _seeded(seed):
+        pretrained, lacking = read_model(role, checkpoint, config, dtype, outputs=1)
+        lacking -= _set_linear_head(role, pretrained, saved)
+        _refuse_random(role, checkpoint, lacking)
+        _prepare(role, pretrained, config, list(head_of(pretrained).parameters()))
+    model = HeadModel(pretrained, checkpoint.source, config)
+    model.new_head = saved is None
+    if model.new_head:
+        logger.info("%s: %s has no value head, so it gets a new one", role, config.model)
+    return model.train(not isinstance(config, FrozenConfig))
+
+
+def load_score_model(
+    role: str,
+    config: ModelConfig,
+    *,
+    label: str | None = None,
+    new_head: bool = False,
+    seed: int = 0,
+    dtype: torch.dtype | None = None,
+) -> HeadModel:
+    """A reward model. With `new_head`, a model that has no one-output head is given one."""
+    source = ModelSource.resolve(role, config)
+    checkpoint = Checkpoint.read(source)
+    outputs = checkpoint.outputs(role)
+    fresh = new_head and outputs != 1
+    if fresh:
+        outputs = 1
+    elif outputs is None:
+        raise InputError(checkpoint.no_head(role))
+    index = label_index(role, source.config, outputs, label)
+    pooled = not source.causal or source.remote_code
+
+    with _seeded(seed):
+        pretrained, lacking = read_model(role, checkpoint, config, dtype, outputs)
+        if not pooled:
+            saved = None if fresh else checkpoint.head(role)
+            # Pairwise training cannot see a bias, and transformers' classifiers could not load one.
+            lacking -= _set_linear_head(role, pretrained, saved, keep_bias=not new_head)
+        # A masked language model's checkpoint also lacks the pooler that its classifier reads.
+        head = {
+            name: parameter
+            for name, parameter in pretrained.named_parameters()
+            if name.partition(".")[0] in head_names(pretrained)
+            or (name in lacking and ".pooler." in name)
+        }
+        _refuse_random(role, checkpoint, lacking - head.keys() if fresh else lacking)
+        _prepare(role, pretrained, config, list(head.values()))
+    model = (PooledScoreModel if pooled else ScoreModel)(pretrained, source, config)
+    model.new_head, model.label = fresh, index
+    return model.train(not isinstance(config, FrozenConfig))
+
+
+def _causal_checkpoint(role: str, config: ModelConfig) -> Checkpoint:
+    source = ModelSource.resolve(role, config)
+    if not source.causal:
+        raise InputError(
+            f"{role}: {config.model!r} is not a causal model, so each position would see the "
+            "tokens after it. Use a decoder-only model"
+        )
+    return Checkpoint.read(source)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """New weights depend on the seed alone, so that every rank makes the same ones."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _refuse_random(role: str, checkpoint: Checkpoint, lacking: set[str]) -> None:
+    if lacking:
+        raise InputError(
+            f"{role}: {checkpoint.source.base!r} has no weights of the right shape for "
+            f"{', '.join(sorted(lacking)[:6])}, so they would be random. Keys found: "
+            f"{checkpoint.summary}. Give a checkpoint that was saved for this role"
+        )
+
+
+@torch.no_grad()
+def _grow(pretrained: Any, size: int) -> None:
+    """New rows start near the mean of the old, so that the new tokens take little probability."""
+    old = pretrained.get_input_embeddings().num_embeddings
+    pretrained.resize_token_embeddings(size, mean_resizing=False)
+    for layer in (pretrained.get_input_embeddings(), pretrained.get_output_embeddings()):
+        for tensor in layer.parameters():
+            noise = torch.randn_like(tensor[old:]) * tensor[:old].std(0) / 10
+            tensor[old:] = tensor[:old].mean(0) + noise
+
+
+def _set_linear_head(
+    role: str, pretrained: Any, saved: SavedHead | None, keep_bias: bool = True
+) -> set[str]:
+    """Fill a decoder's head from `saved`, or with small new weights. Returns the keys filled."""
+    head = head_of(pretrained)
+    layer = getattr(head, "original_module", head)  # peft wraps the head of an unmerged adapter.
+    if not isinstance(layer, nn.Linear):
+        raise InputError(
+            f"{role}: the head of {type(pretrained).__name__} is not one linear layer, so it "
+            "cannot be read at each token. Use another model"
+        )
+    width = layer.in_features
+    weight, bias = saved.tensors() if saved else (torch.randn(1, width) / (width + 1), None)
+    if saved and weight.shape[1] != width:
+        raise InputError(
+            f"{role}: the head {saved.key} reads {weight.shape[1]} numbers, but the hidden states "
+            f"have {width}. Train the head again, on hidden states; `parley rm` does that"
+        )
+    (name,) = head_names(pretrained)
+    dtype = pretrained.get_input_embeddings().weight.dtype
+    biased = bias is not None and keep_bias
+    filled = nn.Linear(width, len(weight), biased, layer.weight.device, dtype)
+    filled.load_state_dict({"weight": weight} | ({"bias": bias.flatten()} if biased else {}))
+    setattr(pretrained, name, filled)
+    return {f"{name}.weight", f"{name}.bias"}
+
+
+def _prepare(role: str, pretrained: Any, config: ModelConfig, whole: list[nn.Parameter]) -> None:
+    """Set what trains and how. `whole` are the parameters that train even under LoRA."""
+    if isinstance(config, FrozenConfig):
+        pretrained.requires_grad_(False)
+    if not isinstance(config, TrainerConfig):
+        return
+    if config.lora:
+        lora.attach(role, pretrained, config.lora, whole)
+    if config.gradient_checkpointing:
+        if not pretrained.supports_gradient_checkpointing:
+            raise InputError(
+                f"{role}.gradient_checkpointing: {type(pretrained).__name__} does not support it. "
+                "Set it to false, and lower micro_batch_tokens to save memory"
+            )
+        pretrained.gradient_checkpointing_enable({"use_reentrant": False})

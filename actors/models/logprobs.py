@@ -1,0 +1,140 @@
+"""Log-probs and entropies from hidden states, without ever holding a large batch's logits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+CHUNK = {"cpu": 2**26, "cuda": 2**28}
+"""Logits that exist at once."""
+BLOCK = {"cpu": 2**19, "cuda": 2**25}
+"""Logits that go through the softmax at once, in fp32. On a CPU they stay in the cache."""
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What lies between the head's output and the softmax: `cap * tanh(scale * x / cap)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits.float()
+        if self.cap:
+            return (logits * (self.scale / self.cap)).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits * self.scale
+
+    def slope(self, squashed: Tensor) -> Tensor | float:
+        return self.scale * (1 - (squashed / self.cap).square_()) if self.cap else self.scale
+
+    def at(self, temperature: float) -> "Squash":
+        return Squash(self.scale / temperature, self.cap and self.cap / temperature)
+
+
+class TokenHead(nn.Module):
+    """Stands in for a language model's output layer, and shares its parameters.
+
+    It is a module so that ZeRO-3 gathers those parameters once, however many chunks there are.
+    """
+
+    def __init__(self, output_layer: nn.Linear, vocab_size: int, squash: Squash) -> None:
+        super().__init__()
+        self.weight, self.bias = output_layer.weight, output_layer.bias
+        self.vocab_size, self.squash = vocab_size, squash
+
+    def forward(self, hidden: Tensor, targets: Tensor, entropy_grad: bool) -> tuple[Tensor, Tensor]:
+        """[reads, width], [reads] -> log-probs of the targets and entropies, [reads] in fp32."""
+        hidden, targets = hidden.to(self.weight), targets.to(self.weight.device)
+        logprobs, entropies = _LogProbs.apply(
+            hidden, self.weight, self.bias, targets, self.vocab_size, self.squash
+        )
+        return logprobs, entropies if entropy_grad else entropies.detach()
+
+
+def _slices(rows: slice, limits: dict[str, int], width: int, device: torch.device) -> list[slice]:
+    step = max(1, limits.get(device.type, limits["cuda"]) // width)
+    return [slice(i, min(i + step, rows.stop)) for i in range(rows.start, rows.stop, step)]
+
+
+def _blocks(chunk: slice, logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    for rows in _slices(chunk, BLOCK, logits.shape[1], logits.device):
+        yield rows, logits[rows.start - chunk.start : rows.stop - chunk.start]
+
+
+def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
+    """Logits of the rows that the tokenizer has. The others get no probability at all."""
+    out = buffer[: len(hidden)]
+    size = out.shape[1]
+    if bias is None:
+        return torch.mm(hidden, weight[:size].T, out=out)
+    return torch.addmm(bias[:size], hidden, weight[:size].T, out=out)
+
+
+class _LogProbs(torch.autograd.Function):
+    """One buffer holds each chunk's logits in turn, and in the backward pass their gradient.
+
+    The last chunk is still there when the backward pass starts, so only the others are recomputed.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        size: int,
+        squash: Squash,
+    ) -> tuple[Tensor, Tensor]:
+        count = len(hidden)
+        chunks = _slices(slice(0, count), CHUNK, size, hidden.device)
+        # The short chunk goes first, so that the one that is kept is a full one.
+        chunks.reverse()
+        buffer = hidden.new_empty(chunks[-1].stop if chunks else 0, size)
+        logprobs, entropies = (hidden.new_empty(count, dtype=torch.float32) for _ in range(2))
+        for chunk in chunks:
+            for rows, logits in _blocks(chunk, _project(hidden[chunk], weight, bias, buffer)):
+                every = squash(logits).log_softmax(-1)
+                logprobs[rows] = every.gather(1, targets[rows, None]).squeeze(1)
+                entropies[rows] = -every.exp().mul_(every).sum(-1)
+        ctx.save_for_backward(hidden, weight, bias, targets, entropies)
+        ctx.set_materialize_grads(False)
+        ctx.chunks, ctx.size, ctx.squash, ctx.buffer = chunks, size, squash, buffer
+        return logprobs, entropies
+
+    @staticmethod
+    def backward(ctx: Any, d_logprobs: Tensor | None, d_entropies: Tensor | None) -> Any:
+        hidden, weight, bias, targets, entropies = ctx.saved_tensors
+        size, squash, chunks = ctx.size, ctx.squash, ctx.chunks[::-1]
+        kept, ctx.buffer = ctx.buffer, None
+        buffer = hidden.new_empty(chunks[0].stop if chunks else 0, size) if kept is None else kept
+        if d_logprobs is None:
+            d_logprobs = torch.zeros_like(entropies)
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+
+        for index, chunk in enumerate(chunks):
+            if index == 0 and kept is not None:
+                logits = kept
+            else:
+                logits = _project(hidden[chunk], weight, bias, buffer)
+            for rows, block in _blocks(chunk, logits):
+                squashed, upstream = squash(block), d_logprobs[rows, None]
+                factor = -upstream
+                if d_entropies is not None:
+                    surprise = squashed.log_softmax(-1).add_(entropies[rows, None])
+                    factor = factor - surprise.mul_(d_entropies[rows, None])
+                gradient = squashed.softmax(-1).mul_(factor)
+                gradient.scatter_add_(1, targets[rows, None], upstream)
+                torch.mul(gradient, squash.slope(squashed), out=block)
+            torch.mm(logits, weight[:size], out=d_hidden[chunk])
+            if d_weight is not None:
+                d_weight[:size].addmm_(logits.T, hidden[chunk], beta=min(index, 1))
+            if d_bias is not None:
+                d_bias[:size] += logits.sum(0)
+        if d_weight is not None:
+            d_weight[size if chunks else 0 :] = 0
+        return d_hidden, d_weight, d_bias, None, None, None

@@ -1,0 +1,161 @@
+"""Low-rank adapters: adding them, merging saved ones, and naming them for the weight sync."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from actors.config import LoraConfig
+from actors.errors import InputError
+
+if TYPE_CHECKING:
+    from actors.models.modules import RoleModel
+
+_NAME = "default"
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """The target's effective weight is `weight + scale * b @ a`."""
+
+    target: str
+    """A key of `plain_tensors`."""
+    a: nn.Parameter
+    """[rank, inputs]"""
+    b: nn.Parameter
+    """[outputs, rank]"""
+    scale: float
+    transposed: bool
+    """The target is stored as [inputs, outputs], so `b @ a` must be transposed."""
+
+
+def plain_tensors(model: "RoleModel") -> dict[str, nn.Parameter]:
+    """Every base weight under its name in a saved checkpoint, tied ones once. Reads no values."""
+    parameters = base_parameters(model.pretrained)
+    saved = _saved_names(model.pretrained, parameters)
+    return {saved[name]: parameter for name, parameter in parameters.items()}
+
+
+def adapters(model: "RoleModel") -> list[Adapter]:
+    """Every adapter, by the name of the weight that it changes. Reads no values."""
+    names = {id(parameter): name for name, parameter in plain_tensors(model).items()}
+    return [
+        Adapter(
+            names[id(layer.base_layer.weight)],
+            layer.lora_A[_NAME].weight,
+            layer.lora_B[_NAME].weight,
+            layer.scaling[_NAME],
+            layer.fan_in_fan_out,
+        )
+        for layer in layers(model.pretrained).values()
+    ]
+
+
+def layers(pretrained: Any) -> dict[str, Any]:
+    return {name: layer for name, layer in pretrained.named_modules() if hasattr(layer, "lora_A")}
+
+
+def base_parameters(pretrained: Any) -> dict[str, nn.Parameter]:
+    """The parameters as the model would name them without adapters."""
+    return {
+        name.replace(".base_layer.", "."): parameter
+        for name, parameter in pretrained.named_parameters()
+        if ".lora_" not in name
+    }
+
+
+def _saved_names(pretrained: Any, parameters: dict[str, nn.Parameter]) -> dict[str, str]:
+    """transformers renames some weights as it saves them, and has no public way to ask how.
+
+    A weight that it also cuts up, such as fused experts, keeps the name that it has in memory.
+    """
+    from transformers.core_model_loading import revert_weight_conversion
+
+    stand_ins = {
+        name: torch.empty(getattr(parameter, "ds_shape", parameter.shape), device="meta")
+        for name, parameter in parameters.items()
+    }
+    saved = revert_weight_conversion(pretrained, dict(stand_ins))
+    renamed = {id(tensor): name for name, tensor in saved.items()}
+    return {name: renamed.get(id(tensor), name) for name, tensor in stand_ins.items()}
+
+
+def attach(role: str, pretrained: Any, config: LoraConfig, whole: list[nn.Parameter]) -> None:
+    """Add adapters in place, and freeze everything but them and the `whole` parameters."""
+    import peft
+    from transformers.pytorch_utils import Conv1D
+
+    inside = set(pretrained.base_model.modules())
+    trained = {id(parameter) for parameter in whole}
+    linear = [
+        name
+        for name, layer in pretrained.named_modules()
+        if layer in inside
+        and isinstance(layer, nn.Linear | Conv1D)
+        and id(layer.weight) not in trained
+    ]
+    targets = set()
+    for target in config.targets:
+        found = [
+            name for name in linear if target == "all-linear" or f".{name}".endswith(f".{target}")
+        ]
+        if not found:
+            choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+            raise InputError(
+                f"{role}.lora.targets: the backbone has no linear layer {target!r}. "
+                f"Use all-linear, or some of: {choices}"
+            )
+        targets.update(found)
+    settings = peft.LoraConfig(
+        r=config.rank, lora_alpha=config.alpha or 2 * config.rank, target_modules=sorted(targets)
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft finds the right value itself.
+        peft.inject_adapter_in_model(settings, pretrained, _NAME)
+    for parameter in whole:
+        parameter.requires_grad_(True)
+
+
+@contextmanager
+def muted(pretrained: Any) -> Iterator[None]:
+    """Scale the adapters to zero. Skipping them would change the module order that ZeRO-3 traced."""
+    scales = [(layer, layer.scaling[_NAME]) for layer in layers(pretrained).values()]
+    for layer, _ in scales:
+        layer.scaling[_NAME] = 0.0
+    try:
+        yield
+    finally:
+        for layer, scale in scales:
+            layer.scaling[_NAME] = scale
+
+
+def merge_saved(role: str, pretrained: Any, adapter: str) -> Any:
+    """The model with a saved adapter applied."""
+    import peft
+
+    settings = peft.PeftConfig.from_pretrained(adapter)
+    settings.task_type = None  # The same adapter may serve under another head than it trained with.
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
+            warnings.filterwarnings("error", ".*missing adapter keys")
+            adapted = peft.PeftModel.from_pretrained(
+                pretrained, adapter, config=settings, torch_device="cpu"
+            )
+    except (UserWarning, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"{role}: the adapter {adapter!r} does not fit its base: {str(error)[:300]} "
+            "Check base_model_name_or_path in its adapter_config.json"
+        ) from None
+    if getattr(pretrained, "is_quantized", False):
+        return adapted.get_base_model()  # Merged, a small update would be lost in the rounding.
+    merged = adapted.merge_and_unload().requires_grad_(True)
+    vars(merged).pop("peft_config", None)
+    output = merged.get_output_embeddings()
+    if output is not None and output.weight is not merged.get_input_embeddings().weight:
+        merged.config.tie_word_embeddings = False
+    return merged

@@ -21,7 +21,7 @@ class RuleConfig(RewarderConfig):
 
     kind: str = "rule"
     """The kind of rewarder."""
-    function: str = local_file(REQUIRED)  # noqa: RUF009
+    function: str = local_file(REQUIRED)
     """`file.py:name`, `module:name`, or `exact_match`, `regex`, `length`, `json` or `math`."""
     signature: Literal["parley", "openrlhf", "verl", "trl"] = "parley"
     """The tool that the function was written for."""

@@ -1,0 +1,121 @@
+"""A reward server, in Parley's protocol or in OpenRLHF's."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from actors.bridge.transcript import Transcript
+from actors.errors import RunError
+from actors.rewards.columns import missing_label
+from actors.rewards.endpoint import Endpoint, EndpointConfig, Request, url_problems
+from actors.rewards.rewarder import Rewarder, Score
+from actors.rewards.rules.signatures import ResultError, openrlhf_arguments, read_openrlhf
+from actors.settings import REQUIRED, bounded
+
+
+@dataclass(kw_only=True)
+class HttpConfig(EndpointConfig):
+    """A server that scores batches of samples."""
+
+    kind: str = "http"
+    """The kind of rewarder."""
+    url: str = REQUIRED
+    """The address that takes the POST requests."""
+    protocol: Literal["parley", "openrlhf"] = "parley"
+    """The shape of requests and replies."""
+    batch_size: int = bounded(32, at_least=1)
+    """Samples in one request."""
+    label_key: str = "label"
+    """Column sent as OpenRLHF's `labels`. Without it, `reward_model.ground_truth` serves."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        yield from url_problems("url", self.url)
+
+
+class HttpRewarder(Rewarder):
+    Config = HttpConfig
+    config: HttpConfig
+    independent = True
+
+    def __init__(self, name: str, config: HttpConfig) -> None:
+        super().__init__(name, config)
+        self.endpoint = Endpoint(name, config.url, config)
+
+    @classmethod
+    def check(cls, name: str, config: HttpConfig, columns: Collection[str] | None) -> list[str]:
+        problems = super().check(name, config, columns)
+        if config.label_key != HttpConfig.label_key:
+            problems += missing_label(f"rewards.{name}.label_key", config.label_key, columns)
+        return problems
+
+    def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
+        deadline = self.endpoint.deadline()
+        scores: dict[int, Score] = {}
+        retries: Counter[int] = Counter()
+        samples, size = range(len(transcripts)), self.config.batch_size
+        batches = [samples[start : start + size] for start in samples[::size]]
+        while batches:
+            requests = [self._request([transcripts[i] for i in batch]) for batch in batches]
+            halves = []
+            for batch, reply in zip(batches, self.endpoint.post(requests, deadline), strict=True):
+                retries[batch[0]] += reply.retries
+                if reply.rejected and len(batch) > 1:
+                    # The batch is too large, or one sample offends and should fail alone.
+                    halves += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+                elif reply.error:
+                    scores |= dict.fromkeys(batch, Score(error=reply.error))
+                else:
+                    scores.update(zip(batch, self._read(reply.body, len(batch)), strict=True))
+            batches = halves
+        return [
+            replace(scores[i], counts={**scores[i].counts, "retries": retries[i]}) for i in samples
+        ]
+
+    def _request(self, batch: list[Transcript]) -> Request:
+        if self.config.protocol == "openrlhf":
+            (queries, prompts, labels), _ = openrlhf_arguments(batch, self.config.label_key)
+            return Request({"query": queries, "prompts": prompts, "labels": labels}, batch[0].row)
+        samples = [
+            {
+                "id": i,
+                "prompt": sample.row.prompt,
+                "response": sample.text,
+                "finish": sample.finish,
+                "columns": dict(sample.row.columns),
+            }
+            for i, sample in enumerate(batch)
+        ]
+        return Request({"samples": samples}, batch[0].row)
+
+    def _read(self, body: Any, count: int) -> list[Score]:
+        """A reply of the wrong shape stops the run: no score in it can be matched to a sample."""
+        read = read_openrlhf if self.config.protocol == "openrlhf" else _read_parley
+        try:
+            return read(self.endpoint.redact(body), count)
+        except ResultError as error:
+            raise RunError(
+                f"rewards.{self.name}: from {self.endpoint.shown}, {error}. "
+                f"Check that it speaks the {self.config.protocol} protocol"
+            ) from None
+
+
+def _read_parley(body: Any, count: int) -> list[Score]:
+    entries = body.get("scores") if isinstance(body, dict) else None
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise ResultError(f"got {body!r:.200} instead of a list of objects under 'scores'")
+    if len(entries) != count:
+        raise ResultError(f"got {len(entries)} scores for {count} samples")
+    by_id = {entry["id"]: entry for entry in entries if isinstance(entry.get("id"), int)}
+    if by_id.keys() != set(range(count)):
+        raise ResultError(f"the scores do not carry the ids 0 to {count - 1}, once each")
+    return [_read_entry(by_id[i]) for i in range(count)]
+
+
+def _read_entry(entry: dict[str, Any]) -> Score:
+    if entry.get("error"):
+        return Score(error=f"the server says {entry['error']!r:.500}")
+    if "reward" not in entry:
+        raise ResultError("a score has neither 'reward' nor 'error'")
+    return Score() if entry["reward"] is None else Score.of(entry["reward"])

@@ -1,0 +1,31 @@
+"""`parley score`: try the rewarders on a file of prompts and responses."""
+
+import asyncio
+import json
+from collections.abc import Mapping
+from itertools import chain, islice
+from typing import TextIO
+
+from actors.bridge.transcript import Transcript
+from actors.errors import RunError
+from actors.rewards import RewarderConfig
+from orchestrator.data import read_responses
+from orchestrator.rewarding.local import open_panel
+
+CHUNK_ROWS = 256
+
+
+def score_file(configs: Mapping[str, RewarderConfig], path: str, out: TextIO) -> None:
+    """Write one JSON line for each row, in order, holding only a chunk of rows at a time."""
+    transcripts = (
+        Transcript(row, response.encode(errors="replace")) for row, response in read_responses(path)
+    )
+    chunks = iter(lambda: list(islice(transcripts, CHUNK_ROWS)), [])
+    first = next(chunks, [])  # A bad file shows before any weights load.
+    with open_panel(configs) as panel, asyncio.Runner() as runner:
+        for chunk in chain([first], chunks):
+            for outcome in runner.run(panel.score(chunk)):
+                if outcome.fatal:
+                    raise RunError(outcome.error)
+                out.write(json.dumps(outcome.as_json()) + "\n")
+            out.flush()

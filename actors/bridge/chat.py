@@ -1,7 +1,6 @@
 """How one role writes a conversation down. All text that leaves here is sealed."""
 
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 from actors.bridge.transcript import Message, Prompt
@@ -79,7 +78,7 @@ class Chat:
         if not self.templated:
             return ""
         opening = self.opening(_QUESTION)
-        return opening[len(commonprefix([opening, self._around_answer[0]])) :].strip()
+        return opening[_agreement(opening, self._around_answer[0]) :].strip()
 
     def lead(self, prompt: Prompt) -> str:
         """The space before a response, where the template or the tokenizer writes it, or none."""
@@ -99,10 +98,10 @@ class Chat:
             marked = prompt.copy()
             marked[index] = {**turn, "content": _STAND_IN}
             before, _, after = self.opening(marked).partition(_STAND_IN)
-            start = len(commonprefix([text, before]))
-            stop = len(text) - len(commonprefix([text[start:][::-1], after[::-1]]))
+            start = _agreement(text, before)
+            stop = len(text) - _agreement(text[start:][::-1], after[::-1])
             for ending in filter(None, (end, self.terminator)):
-                if text[stop:].lstrip(" ").startswith(ending) or text.startswith(ending, stop):
+                if text.startswith((ending, f" {ending}"), stop):
                     stop = text.index(ending, stop) + len(ending)
                     break
             places.append((start, stop))
@@ -153,3 +152,9 @@ class Chat:
         if isinstance(value, dict):
             return {key: self._shield(item) for key, item in value.items()}
         return [self._shield(item) for item in value] if isinstance(value, list) else value
+
+
+def _agreement(first: str, second: str) -> int:
+    """How many leading characters two texts share."""
+    differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

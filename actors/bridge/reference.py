@@ -53,7 +53,7 @@ class ReferenceCodec(Codec):
         return self._tokens(prompt, response, predicting(prompt, len(response)), raw), spans
 
     def _locate(self, transcript: Transcript) -> tuple[Ints, Ints]:
-        """The text's ids, and the offset into `sampled` at which each ends, or -1. Both [tokens]."""
+        """The text's ids [tokens], and where in `sampled` each ends, or -1 [tokens]."""
         lead = self._chat.lead(transcript.row.prompt) if transcript.sampled else ""
         raw = lead.encode() + transcript.sampled
         ids, offsets = self._segmenter.locate(raw.decode(errors="replace"), more=True)

@@ -14,21 +14,16 @@ class ScorerCodec(Codec):
         kept = self._chat.arrange(transcript.row.prompt)
         ids = self._exchange_ids(kept, text)
         cut = len(ids) > context
-        if cut and isinstance(kept, str):
-            needed = len(self._exchange_ids("", text))
-            ids = drop_oldest(ids, context, keep=len(self._before))
-        elif cut and not isinstance(kept, str):
+        if cut and not isinstance(kept, str):
             kept = shorten(kept, lambda turns: len(self._exchange_ids(turns, text)) <= context)
             ids = self._exchange_ids(kept, text)
-            needed = len(ids)
-        if cut and needed > context:
-            raise self._overflow(transcript.row.name, needed)
-
-        if cut and isinstance(kept, str):
-            split = context - needed + len(self._before)
-        else:
-            split = _common_length(ids, self._opening_ids(kept))
-        split = min(split, len(ids) - 1)
+        # The last token of the prompt may have merged with the start of the response.
+        split = _common_length(ids[:-1], self._opening_ids(kept))
+        if (excess := len(ids) - context) > 0:
+            needed = len(self._exchange_ids("", text) if isinstance(kept, str) else ids)
+            if needed > context:
+                raise self._overflow(transcript.row.name, needed)
+            ids, split = drop_oldest(ids, context, keep=len(self._before)), max(split - excess, 0)
         prompt = Fitted(ids[:split], cut, kept)
         return self._tokens(prompt, ids[split:], [len(ids) - 1], transcript.response)
 

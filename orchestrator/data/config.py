@@ -13,9 +13,9 @@ from orchestrator.data.sources import parse_sources
 class SourcesConfig(Section):
     """Where the rows come from."""
 
-    train: Any = local_file(REQUIRED)
+    train: Any = local_file(REQUIRED)  # noqa: RUF009 - it returns a field
     """A file, a saved data set or a hub name; or a list of them, or of `{path, weight, ...}`."""
-    eval: Any = local_file(None)
+    eval: Any = local_file(None)  # noqa: RUF009 - it returns a field
     """Held-out rows, given like `train`."""
     prompt_key: str = "prompt"
     """The column that holds the prompt."""

@@ -62,7 +62,7 @@ class Examples(Generic[T]):
         return self._where(~held_out), self._where(held_out)
 
     def batch(self, step: int, size: int, seed: int, shuffle: bool) -> list[T]:
-        """The examples of `step`, from 1. It keeps no state, so a resumed run needs only its step."""
+        """The examples of `step`, from 1. No state is kept, so resuming needs only the step."""
         if not self:
             raise InputError(f"{self._key}: no rows are left to use")
         weights = [pool.weight for pool in self._pools]

@@ -86,7 +86,8 @@ def as_response(fields: Fields) -> tuple[Row, str]:
     if fields.find(*RESPONSE_KEYS):
         prompt, response = _exchange(_take_prompt(fields), fields.take(*RESPONSE_KEYS), "response")
     elif key := fields.find(*CONVERSATION_KEYS):
-        prompt, response = _exchange(None, _messages(fields.take(key), key), key)
+        prompt, response = _exchange(None, fields.take(key), key)
+        fields.rest.pop(fields.find(fields.prompt_key) or "", None)  # a copy of the first turn
     elif isinstance(turns := _take_prompt(fields), list) and turns[-1]["role"] == "assistant":
         prompt, response = _exchange(None, turns, fields.prompt_key)
     else:

@@ -35,7 +35,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_
 
 
 class Spool:
-    """A temporary Arrow file of named rows. It is unlinked at once, so no crash leaves it behind."""
+    """A temporary Arrow file of named rows. Unlinked once written, it ends with the process."""
 
     def __init__(self, rows: Iterable[tuple[str, bytes]]) -> None:
         import pyarrow as pa

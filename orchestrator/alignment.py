@@ -24,9 +24,9 @@ def show(console: Console, transcript: Transcript, views: Mapping[str, View]) ->
         prompt, response = labels[: tokens.prompt_length], labels[tokens.prompt_length :]
         console.print(Text.assemble("  ", ("".join(prompt), "dim"), "".join(response)))
 
-    table = Table(*(Text(_printable(role)) for role in views))
-    for column in table.columns:
-        column.overflow = "fold"
+    table = Table()
+    for role in views:
+        table.add_column(Text(_printable(role)), overflow="fold")
     for row in _rows(list(views.values())):
         table.add_row(*(Text("|".join(cell).replace(" ", "·")) for cell in row))
     console.print(table)

@@ -55,13 +55,19 @@ class Chat:
         end = self._segmenter.seal(self._config.terminator or "")
         if isinstance(prompt, str) or not self.templated:
             return self.opening(prompt) + response + end
+        if not self._around_answer:
+            role = self._vocabulary.role
+            raise InputError(
+                f"{role}: the chat template leaves out the assistant's message. "
+                f"Set {role}.template to one that writes every message's content."
+            )
         text = self._render([*prompt, {"role": "assistant", "content": response}])
         return text if end in self._around_answer[1] else text + end
 
     @cached_property
     def end_of_turn(self) -> str:
         """The control token with which the template closes an answer, or nothing."""
-        return self._segmenter.first_control(self._around_answer[1]) if self.templated else ""
+        return self._segmenter.first_control(self._around_answer[1]) if self._around_answer else ""
 
     @cached_property
     def terminator(self) -> str:
@@ -75,7 +81,7 @@ class Chat:
     @cached_property
     def prefill(self) -> str:
         """What the template writes on the model's behalf, such as a thinking tag."""
-        if not self.templated:
+        if not self._around_answer:
             return ""
         opening = self.opening(_QUESTION)
         return opening[_agreement(opening, self._around_answer[0]) :].strip()
@@ -97,7 +103,9 @@ class Chat:
                 continue
             marked = prompt.copy()
             marked[index] = {**turn, "content": _STAND_IN}
-            before, _, after = self.opening(marked).partition(_STAND_IN)
+            before, found, after = self.opening(marked).partition(_STAND_IN)
+            if not found:
+                continue
             start = _agreement(text, before)
             stop = len(text) - _agreement(text[start:][::-1], after[::-1])
             for ending in filter(None, (end, self.terminator)):
@@ -108,21 +116,19 @@ class Chat:
         return places
 
     @cached_property
-    def _around_answer(self) -> tuple[str, str]:
+    def _around_answer(self) -> tuple[str, str] | None:
+        """What the template writes before and after an answer, if it writes answers at all."""
+        if not self.templated:
+            return None
         text = self._render([*_QUESTION, {"role": "assistant", "content": _STAND_IN}])
         before, found, after = text.partition(_STAND_IN)
-        if not found:
-            role = self._vocabulary.role
-            raise InputError(
-                f"{role}: the chat template leaves out the assistant's message. "
-                f"Set {role}.template to one that writes every message's content."
-            )
-        return before, after
+        return (before, after) if found else None
 
     @cached_property
     def _template_lead(self) -> str:
-        opening, before = self.opening(_QUESTION), self._around_answer[0]
-        return self._lead_after(opening, " " if before == f"{opening} " else "")
+        opening = self.opening(_QUESTION)
+        spaced = self._around_answer and self._around_answer[0] == f"{opening} "
+        return self._lead_after(opening, " " if spaced else "")
 
     def _lead_after(self, opening: str, gap: str) -> str:
         if opening[-1:].isspace():

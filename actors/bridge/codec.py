@@ -36,9 +36,8 @@ class Codec:
 
     def check(self, prompt: Prompt) -> None:
         """Raise InputError if this role's template cannot write `prompt` and an answer to it."""
-        arranged = self._chat.arrange(prompt)
-        self._chat.opening(arranged)
-        self._chat.exchange(arranged, "answer")
+        self._chat.opening(self._chat.arrange(prompt))
+        self._response_ids(prompt, "answer")
 
     def prompt_length(self, prompt: Prompt) -> int:
         """Tokens in the prompt, uncut."""

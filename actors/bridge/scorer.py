@@ -8,6 +8,10 @@ from actors.bridge.transcript import Ints, Prompt, Tokens, Transcript
 
 
 class ScorerCodec(Codec):
+    def check(self, prompt: Prompt) -> None:
+        super().check(prompt)
+        self._chat.exchange(self._chat.arrange(prompt), "answer")
+
     def encode(self, transcript: Transcript) -> Tokens:
         """One read, at the last position. Only the prompt is ever cut."""
         context, text = self.vocabulary.context, transcript.text

@@ -1,8 +1,8 @@
 """What `parley bridge` prints: one response as each role sees it, tokens side by side."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 
-import numpy as np
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -20,52 +20,54 @@ def show(console: Console, transcript: Transcript, views: Mapping[str, View]) ->
         facts += ["prompt cut"] if tokens.counts.get("cut") else []
         facts += [f"{count:g} unknown"] if (count := tokens.counts.get("unknown")) else []
         console.print(Text.assemble((_printable(role), "bold"), f": {', '.join(facts)}"))
-        labels = _labels(vocabulary, tokens.ids.tolist())
-        prompt, response = labels[: tokens.prompt_length], labels[tokens.prompt_length :]
-        console.print(Text.assemble("  ", ("".join(prompt), "dim"), "".join(response)))
+        pieces, split = _pieces(vocabulary, tokens.ids.tolist()), tokens.prompt_length
+        prompt, response = _label(b"".join(pieces[:split])), _label(b"".join(pieces[split:]))
+        console.print(Text.assemble("  ", (prompt, "dim"), response))
 
     table = Table()
     for role in views:
         table.add_column(Text(_printable(role)), overflow="fold")
     for row in _rows(list(views.values())):
-        table.add_row(*(Text("|".join(cell).replace(" ", "·")) for cell in row))
+        table.add_row(*(Text("|".join(map(_label, cell)).replace(" ", "·")) for cell in row))
     console.print(table)
 
 
-def _rows(views: list[View]) -> list[list[list[str]]]:
+def _rows(views: list[View]) -> list[list[list[bytes]]]:
     """[rows, roles, tokens] A row ends wherever all roles have a token boundary."""
-    responses = [tokens.ids[tokens.prompt_length :].tolist() for _, tokens in views]
-    places = [_places(view[0], ids) for view, ids in zip(views, responses, strict=True)]
-    edges = sorted(set.intersection(*map(set, places)) - {0})
-    rows: list[list[list[str]]] = [[[] for _ in views] for _ in range(len(edges) + 1)]
-    for column, (vocabulary, _) in enumerate(views):
-        start = 0
-        for label, end in zip(_labels(vocabulary, responses[column]), places[column], strict=True):
-            # A token with no ink, such as a space or a terminator, goes with what follows it.
-            rows[np.searchsorted(edges, max(end, start + 1))][column].append(label)
-            start = end
+    columns = [
+        _place(vocabulary, tokens.ids[tokens.prompt_length :].tolist())
+        for vocabulary, tokens in views
+    ]
+    edges = sorted(set.intersection(*({place for place, _ in column} for column in columns)))
+    rows: list[list[list[bytes]]] = [[[] for _ in views] for _ in range(len(edges) + 1)]
+    for role, column in enumerate(columns):
+        for place, piece in column:
+            rows[bisect_left(edges, place)][role].append(piece)
     return [row for row in rows if any(row)]
 
 
-def _places(vocabulary: Vocabulary, ids: list[int]) -> list[int]:
-    """Where each token ends, in visible characters: tokenizers differ on spaces and accents."""
+def _place(vocabulary: Vocabulary, ids: list[int]) -> list[tuple[float, bytes]]:
+    """Each token, and where it ends in visible characters: tokenizers differ on spaces and case."""
     segmenter = vocabulary.segmenter
-    ink = [
-        1
-        if index == segmenter.unknown_id and index not in vocabulary.end_ids
-        else sum(byte > 0x20 and not 0x80 <= byte < 0xC0 for byte in segmenter.spellings[index])
-        for index in ids
-    ]
-    return [int(place) for place in np.cumsum(ink)]
+    placed, end = [], 0
+    for index, piece in zip(ids, _pieces(vocabulary, ids), strict=True):
+        ink = [byte for byte in segmenter.spellings[index] if byte > 0x20]
+        unknown = index == segmenter.unknown_id
+        end += 1 if unknown else sum(not 0x80 <= byte < 0xC0 for byte in ink)
+        # A space or a control token lies between two characters.
+        placed.append((end if ink or unknown else end + 0.5, piece))
+    return placed
 
 
-def _labels(vocabulary: Vocabulary, ids: list[int]) -> list[str]:
+def _pieces(vocabulary: Vocabulary, ids: list[int]) -> list[bytes]:
+    """What each token spells, or else its name."""
     spellings = vocabulary.segmenter.spellings
     names = vocabulary.tokenizer.convert_ids_to_tokens(ids)
-    return [
-        _printable(spellings[index].decode(errors="backslashreplace") or str(name))
-        for index, name in zip(ids, names, strict=True)
-    ]
+    return [spellings[index] or str(name).encode() for index, name in zip(ids, names, strict=True)]
+
+
+def _label(piece: bytes) -> str:
+    return _printable(piece.decode(errors="backslashreplace"))
 
 
 def _printable(text: str) -> str:

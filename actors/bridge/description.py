@@ -130,8 +130,9 @@ def mid_text(description: Description) -> Description:
 
 def _pieces(model: Description) -> Iterator[tuple[str, int]]:
     if model["type"] == "Unigram":
-        return ((piece, index) for index, (piece, _) in enumerate(model["vocab"]))
-    return iter(model["vocab"].items())
+        yield from ((piece, index) for index, (piece, _) in enumerate(model["vocab"]))
+    else:
+        yield from model["vocab"].items()
 
 
 def _steps(stage: Description | None) -> Iterator[Description]:

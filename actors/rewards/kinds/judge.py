@@ -63,7 +63,7 @@ class Rubric:
         text = setting or DEFAULT_RUBRIC
         try:
             # Path.is_file raises for text that is too long to be a path.
-            if os.path.isfile(text) or len(text.split()) == 1:  # noqa: PTH113
+            if os.path.isfile(text) or re.fullmatch(r"[^\s{]+", text):  # noqa: PTH113
                 text = Path(text).read_text(encoding="utf-8-sig")
             used = jinja2.meta.find_undeclared_variables(JINJA.parse(text))
             if "response" not in used:

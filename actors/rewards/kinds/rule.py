@@ -10,7 +10,7 @@ from actors.errors import RunError
 from actors.rewards.columns import missing_label
 from actors.rewards.rewarder import Rewarder, RewarderConfig, Score, scoring_error
 from actors.rewards.rules import builtin, source
-from actors.rewards.rules.process import RuleProcess, Stopped
+from actors.rewards.rules.process import Call, RuleProcess, Stopped
 from actors.rewards.rules.signatures import SIGNATURES, Rule
 from actors.settings import REQUIRED, bounded, local_file
 
@@ -69,7 +69,7 @@ class RuleRewarder(Rewarder):
         restarts: Counter[int] = Counter()
         # A call is the samples that the function gets at once, and a round is the calls that the
         # child gets at once. Whatever fails in company runs again alone, to find the sample.
-        rounds = deque([[samples] if batched else [(i,) for i in samples]])
+        rounds: deque[list[Call]] = deque([[samples] if batched else [(i,) for i in samples]])
         while rounds:
             calls = rounds.popleft()
             try:

@@ -88,10 +88,10 @@ def args_problem(name: str, args: Mapping[str, Any]) -> str | None:
             return f"{name} needs {key!r}"
     for key, value in args.items():
         expected = {"pattern": str, "target": int, "keys": list}.get(key, bool)
-        if not isinstance(value, expected):
+        if value is not options[key].default and not isinstance(value, expected):
             return f"{key} must be of type {expected.__name__}, not {value!r}"
     try:
-        re.compile(args.get("pattern", ""))
+        re.compile(args.get("pattern") or "")
     except re.error as error:
         return f"pattern {args['pattern']!r} is not a regular expression: {error}"
     return None

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import signal
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -22,6 +23,7 @@ Calls = Iterator[tuple[Call, list[Transcript]]]
 
 def main(descriptor: int) -> None:
     """Load the rule, then answer rounds of calls: `(call, None)` at its start, then its result."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The thread that started us may block some.
     parent: Connection[Any, Any] = Connection(descriptor)
     try:
         rule = BoundRule(parent.recv())

@@ -1,0 +1,55 @@
+import io
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from orchestrator.rewarding.score import score_file
+from tests.rewards.samples import config, problems, rewarder, sample, score, values
+from tests.tiny import tiny_model
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+PAIRS = [("The film was", " a delight."), ("I think", " it is dull, long and very badly acted")]
+
+
+def logits_alone(folder, text):
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+    with torch.no_grad():
+        return model(**AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")).logits[0]
+
+
+def test_parley_score_equals_calling_the_classifier_directly(tmp_path):
+    rows = [json.dumps({"prompt": prompt, "response": response}) for prompt, response in PAIRS]
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    out = io.StringIO()
+    configs = {"liked": config("model", model=SST2, label="POSITIVE")}
+    score_file(configs, f"{tmp_path}/rows.jsonl", out)
+    expected = [logits_alone(SST2, "".join(pair)).softmax(-1)[1].item() for pair in PAIRS]
+    found = [json.loads(line)["reward"] for line in out.getvalue().splitlines()]
+    assert found == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_one_output_model_scores_with_its_logit_at_any_micro_batch_size():
+    folder = tiny_model("llama", labels=1)
+    expected = [logits_alone(folder, "".join(pair) + "!").item() for pair in PAIRS]
+    batch = [sample(response, prompt) for prompt, response in PAIRS]
+    with rewarder("model", model=folder, terminator="!") as it:
+        assert values(it.score(batch)) == pytest.approx(expected, abs=1e-5)
+        it.config.micro_batch_tokens = 1
+        assert values(it.score(batch)) == pytest.approx(expected, abs=1e-5)
+        assert it.score([]) == []
+
+
+def test_f18_a_long_prompt_is_cut_and_counted_and_the_answers_still_differ():
+    batch = [sample(response, prompt="p" * 20) for response in ("yes", "r" * 20, "no")]
+    yes, too_long, no = score("model", batch, model=tiny_model("llama", labels=1), max_length=16)
+    assert abs(yes.value - no.value) > 1e-4
+    assert yes.counts["bridge/cut"] == no.counts["bridge/cut"] == 1
+    assert (too_long.value, too_long.overflow) == (None, True)
+
+
+def test_the_check_refuses_a_model_without_a_head_or_a_label():
+    assert problems("model", model=tiny_model("llama", labels=1)) == ""
+    assert "random" in problems("model", model=tiny_model("llama"))
+    assert "NEGATIVE, POSITIVE" in problems("model", model=SST2)

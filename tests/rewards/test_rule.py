@@ -188,8 +188,7 @@ def test_nothing_of_a_rule_outlives_a_killed_parent(rule, tmp_path):
             re.match("(a+)+$", "a" * 34 + "b")  # Holds the GIL for minutes.
     """)
     pids = tmp_path / "pids"
-    code = "import sys; from actors.rewards.rules.signatures import read_openrlhf
-from tests.rewards.samples import *\n"
+    code = "import sys; from tests.rewards.samples import *\n"
     code += "score('rule', samples(sys.argv[2]), function=sys.argv[1])"
     with python(code, function, str(pids)) as parent:
         while not (pids.exists() and pids.read_text()):

@@ -72,7 +72,7 @@ def remote_shapes(location: str) -> Shapes:
 
 
 def read_tensors(paths: list[Path], keys: set[str]) -> dict[str, Any]:
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for path in paths:
         if path.suffix == ".bin":
             tensors |= {key: value for key, value in _unpickle(path).items() if key in keys}

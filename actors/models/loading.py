@@ -116,12 +116,12 @@ def load_score_model(
     elif outputs is None:
         raise InputError(checkpoint.no_head(role))
     index = label_index(role, source.config, outputs, label)
+    saved = None if fresh else checkpoint.head(role)
     pooled = not source.causal or source.remote_code
 
     with _seeded(seed):
         pretrained, lacking = read_model(role, checkpoint, config, dtype, outputs)
         if not pooled:
-            saved = None if fresh else checkpoint.head(role)
             # Pairwise training cannot see a bias, and transformers' classifiers could not load one.
             lacking -= _set_linear_head(role, pretrained, saved, keep_bias=not new_head)
         # A masked language model's checkpoint also lacks the pooler that its classifier reads.
@@ -135,6 +135,7 @@ def load_score_model(
         _prepare(role, pretrained, config, list(head.values()))
     model = (PooledScoreModel if pooled else ScoreModel)(pretrained, source, config)
     model.new_head, model.label = fresh, index
+    model.skips_pad_id = new_head or bool(saved and saved.key.endswith("score.weight"))
     return model.train(not isinstance(config, FrozenConfig))
 
 
@@ -196,9 +197,11 @@ def _set_linear_head(
         )
     (name,) = head_names(pretrained)
     dtype = pretrained.get_input_embeddings().weight.dtype
-    biased = bias is not None and keep_bias
-    filled = nn.Linear(width, len(weight), biased, layer.weight.device, dtype)
-    filled.load_state_dict({"weight": weight} | ({"bias": bias.flatten()} if biased else {}))
+    state = {"weight": weight}
+    if bias is not None and keep_bias:
+        state["bias"] = bias.flatten()
+    filled = nn.Linear(width, len(weight), "bias" in state, layer.weight.device, dtype)
+    filled.load_state_dict(state)
     setattr(pretrained, name, filled)
     return {f"{name}.weight", f"{name}.bias"}
 

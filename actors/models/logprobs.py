@@ -47,7 +47,7 @@ class TokenHead(nn.Module):
     def forward(self, hidden: Tensor, targets: Tensor, entropy_grad: bool) -> tuple[Tensor, Tensor]:
         """[reads, width], [reads] -> log-probs of the targets and entropies, [reads] in fp32."""
         hidden, targets = hidden.to(self.weight), targets.to(self.weight.device)
-        logprobs, entropies = _LogProbs.apply(
+        logprobs, entropies = _LogProbs.apply(  # type: ignore[no-untyped-call]
             hidden, self.weight, self.bias, targets, self.vocab_size, self.squash
         )
         return logprobs, entropies if entropy_grad else entropies.detach()

@@ -122,7 +122,7 @@ def attach(role: str, pretrained: Any, config: LoraConfig, whole: list[nn.Parame
 
 @contextmanager
 def muted(pretrained: Any) -> Iterator[None]:
-    """Scale the adapters to zero. Skipping them would change the module order that ZeRO-3 traced."""
+    """Scale the adapters to zero. Skipping them would break the order that ZeRO-3 traced."""
     scales = [(layer, layer.scaling[_NAME]) for layer in layers(pretrained).values()]
     for layer, _ in scales:
         layer.scaling[_NAME] = 0.0

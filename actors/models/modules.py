@@ -3,11 +3,11 @@
 Every forward pass calls the same modules once, whatever the batch holds, as ZeRO-3 requires.
 """
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,11 +19,9 @@ from actors.errors import InputError
 from actors.models import attention, lora
 from actors.models.layout import Packing, needed_ids, pad
 from actors.models.logprobs import TokenHead
+from actors.models.probing import Layout, choose_layout, probe_sequences
 from actors.models.source import ModelSource
 
-logger = logging.getLogger(__name__)
-
-Layout = Literal["separate", "padded", "packed", "shared"]
 Forward = Callable[[Sequence[Tokens]], Any]
 OFFSET_KEY = "parley_score_offset"
 
@@ -47,22 +45,10 @@ class RoleModel(nn.Module):
 
         `run` is the root forward: this module, or the engine around it.
         """
-        if not self._candidates:
-            return
-        sequences = self._probe_sequences()
-        expected = self._observe(run, "padded", sequences)
-        spread = (expected - expected.mean(0)).norm(dim=-1).mean()
-        for layout in self._candidates:
-            try:
-                error = (self._observe(run, layout, sequences) - expected).norm(dim=-1).max()
-            except (AttributeError, TypeError, ValueError) as failure:
-                # The model took the attention plan for a tensor, or takes no positions.
-                logger.info("%s cannot run %s: %s", self.source.base, layout, failure)
-                continue
-            if error <= self._tolerance * spread:
-                self.layout_name = layout
-                return
-        self.layout_name = "padded"
+        if self._candidates:
+            self.layout_name = choose_layout(
+                partial(self._observe, run), self._candidates, self._vocab_size, self._rounded
+            )
 
     def hidden_states(self, sequences: Sequence[Tokens]) -> Tensor:
         """[reads, width] The backbone's output at every read, in order."""
@@ -98,21 +84,12 @@ class RoleModel(nn.Module):
         return max(getattr(self.pretrained.config.get_text_config(), "pad_token_id", 0) or 0, 0)
 
     @property
-    def _tolerance(self) -> float:
-        """The relative error that rounding explains. A leak moves a state by about its size."""
-        exact = self.pretrained.get_input_embeddings().weight.dtype == torch.float32
-        return 1e-2 if exact and not getattr(self.pretrained, "is_quantized", False) else 0.15
-
-    def _probe_sequences(self) -> list[Tokens]:
-        """Two samples of one prompt and a short stranger, read at every position."""
-        ids = np.random.default_rng(0).integers(4, self._probe_vocabulary, 16, dtype=np.int32)
-        parts = [(ids[:9], 4), (ids[9:13], 2), (np.concatenate([ids[:4], ids[13:]]), 4)]
-        return [
-            Tokens(row, prompt, np.arange(len(row) - 1, dtype=np.int32)) for row, prompt in parts
-        ]
+    def _rounded(self) -> bool:
+        dtype = self.pretrained.get_input_embeddings().weight.dtype
+        return dtype != torch.float32 or getattr(self.pretrained, "is_quantized", False)
 
     @property
-    def _probe_vocabulary(self) -> int:
+    def _vocab_size(self) -> int:
         return int(self.pretrained.config.get_text_config().vocab_size)
 
     def _observe(self, run: Forward, layout: Layout, sequences: Sequence[Tokens]) -> Tensor:
@@ -161,7 +138,7 @@ class LanguageModel(RoleModel):
             yield
 
     @property
-    def _probe_vocabulary(self) -> int:
+    def _vocab_size(self) -> int:
         return self.token_head.vocab_size
 
 
@@ -191,6 +168,11 @@ class ScoreModel(HeadModel):
 
     label: int | None = None
     """The output whose probability is the score. None: the only output's logit."""
+    skips_pad_id = False
+    """Read the last token that is not the config's pad id, as transformers' classifiers do.
+
+    Where that id is also the end of text, such a head was trained on the token before it.
+    """
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """[sequences]"""
@@ -202,12 +184,17 @@ class ScoreModel(HeadModel):
         return logits.softmax(-1)[:, self.label]
 
     def _logits(self, sequences: Sequence[Tokens]) -> Tensor:
-        at_end = [
-            replace(s, reads=s.reads[-1:] if len(s.reads) else np.array([len(s.ids) - 1], np.int32))
-            for s in sequences
-        ]
-        logits: Tensor = self.head(self.hidden_states(at_end))
+        if self._seen is None:  # The probe looks at every position.
+            sequences = [replace(s, reads=np.array([self._scored(s)], np.int32)) for s in sequences]
+        logits: Tensor = self.head(self.hidden_states(sequences))
         return logits
+
+    def _scored(self, sequence: Tokens) -> int:
+        ids = needed_ids(sequence) if len(sequence.reads) else sequence.ids
+        pad_id = getattr(self.pretrained.config.get_text_config(), "pad_token_id", None)
+        if self.skips_pad_id and pad_id is not None:
+            return int(np.flatnonzero(ids != pad_id).max(initial=0))
+        return len(ids) - 1
 
 
 class PooledScoreModel(ScoreModel):
@@ -215,7 +202,7 @@ class PooledScoreModel(ScoreModel):
 
     def probe(self, run: Forward) -> None:
         """Find out whether padding changes a score, as it does after a convolution."""
-        sequences = self._probe_sequences()
+        sequences = probe_sequences(self._vocab_size)
         config = self.pretrained.config
         if config.is_encoder_decoder:  # These pool at the end-of-text token, and insist on one.
             for sequence in sequences:
@@ -224,7 +211,7 @@ class PooledScoreModel(ScoreModel):
         expected = self._observe(run, "separate", sequences)
         if getattr(config, "pad_token_id", None) is not None or not self.source.causal:
             error = (self._observe(run, "padded", sequences) - expected).abs().max()
-            if error <= self._tolerance**2 * expected.abs().max().clamp(min=1):
+            if error <= (0.05 if self._rounded else 1e-4) * expected.abs().max().clamp(min=1):
                 return
         if any(hasattr(parameter, "ds_id") for parameter in self.parameters()):
             raise InputError(

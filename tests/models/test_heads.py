@@ -159,3 +159,10 @@ def test_a_quantized_model_scores_nearly_as_the_whole_one(bits):
     model.probe(model)
     assert any(parameter.element_size() == 1 for parameter in model.parameters())
     close(model(SCORED).cpu(), plain.scores(plain.classifier(folder)), 0.4)
+
+
+def test_b3_a_classifier_whose_pad_id_ends_the_text_scores_as_it_does_alone():
+    folder = tiny_model(labels=1, pad_token_id=2)
+    ended = [plain.tokens([5, 2, 6], [7, 2], reads=[4])]
+    model = load_score_model("r", FrozenConfig(model=folder))
+    close(model(ended), plain.scores(plain.classifier(folder), ended))

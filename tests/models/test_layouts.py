@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -72,24 +73,22 @@ def test_windows_and_experts_stay_right_when_packed(family, settings, tmp_path):
     close(ours(BATCH), plain.logprobs(plain.language_model(folder)))
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_a_model_that_leaks_through_a_convolution_is_padded(dtype, tmp_path):
-    layers = {"layer_types": ["conv", "full_attention"], "initializer_range": 0.3}
+@pytest.mark.parametrize(("dtype", "strength"), [("fp32", 0.3), ("bf16", 0.3), ("bf16", 0.04)])
+def test_a_model_that_leaks_through_a_convolution_is_padded(dtype, strength, tmp_path):
+    layers = {"layer_types": ["conv", "full_attention"], "initializer_range": strength}
     folder = plain.other_family(tmp_path, "lfm2", **layers)
     ours = load_language_model("policy", TrainerConfig(model=folder, dtype=dtype), vocab_size=64)
     assert probed(ours).layout_name == "padded"
 
 
 def test_rounding_is_not_taken_for_a_leak():
-    config = FrozenConfig(model="distilbert/distilgpt2", dtype="bf16")
+    config = FrozenConfig(model="EleutherAI/pythia-70m", dtype="bf16")
     ours = probed(load_language_model("reference", config, vocab_size=50257))
     assert ours.layout_name == "shared"
     assert ours(BATCH)[0].dtype == torch.float32
 
 
 def test_an_encoder_that_padding_disturbs_scores_each_sequence_alone(tmp_path):
-    import transformers
-
     config = transformers.FNetConfig(vocab_size=64, hidden_size=16, num_hidden_layers=1)
     config.update({"num_labels": 1, "initializer_range": 0.3, "intermediate_size": 16})
     torch.manual_seed(0)

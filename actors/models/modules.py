@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from actors.bridge.transcript import Tokens
 from actors.config import ModelConfig
 from actors.errors import InputError
-from actors.models import attention, lora
+from actors.models import attention, last_layer, lora
 from actors.models.layout import Packing, needed_ids, pad
 from actors.models.logprobs import TokenHead
 from actors.models.probing import Layout, choose_layout, probe_sequences
@@ -62,7 +62,7 @@ class RoleModel(nn.Module):
         else:
             packing = Packing.of(sequences, self.layout_name == "shared", self._device)
             reads = packing.reads
-            with attention.packed(packing):
+            with attention.packed(packing), last_layer.only_at(self.pretrained, reads):
                 states = backbone(
                     input_ids=packing.ids,
                     position_ids=packing.positions,
@@ -184,7 +184,7 @@ class ScoreModel(HeadModel):
         return logits.softmax(-1)[:, self.label]
 
     def _logits(self, sequences: Sequence[Tokens]) -> Tensor:
-        if self._seen is None:  # The probe looks at every position.
+        if self._seen is None:  # The probe keeps its own reads.
             sequences = [replace(s, reads=np.array([self._scored(s)], np.int32)) for s in sequences]
         logits: Tensor = self.head(self.hidden_states(sequences))
         return logits

@@ -22,10 +22,11 @@ _ROUNDED = 0.25
 
 
 def probe_sequences(vocab_size: int) -> list[Tokens]:
-    """Two samples of one prompt and a short stranger, read at every position but the last."""
+    """Two samples of one prompt and a short stranger, with gaps between the reads."""
     ids = np.random.default_rng(0).integers(4, vocab_size, 16, dtype=np.int32)
     parts = [(ids[:9].copy(), 4), (np.concatenate([ids[:4], ids[13:]]), 4), (ids[9:13].copy(), 2)]
-    return [Tokens(row, prompt, np.arange(len(row) - 1, dtype=np.int32)) for row, prompt in parts]
+    reads = np.array([0, 2, 4, 5, 7], np.int32)
+    return [Tokens(row, prompt, reads[reads < len(row) - 1]) for row, prompt in parts]
 
 
 def choose_layout(

@@ -108,6 +108,15 @@ def test_a_sequence_without_reads_gives_every_parameter_a_zero_gradient(load, fa
     assert all(not parameter.grad.any() for parameter in model.parameters())
 
 
+def test_the_last_feed_forward_block_skips_tokens_that_are_not_read():
+    model = probed(load_value_model("critic", TrainerConfig(model=tiny_model())))
+    widths = []
+    for layer in model.pretrained.model.layers:
+        layer.mlp.up_proj.register_forward_hook(lambda _, x, y: widths.append(y.shape[1]))
+    model([tokens(PROMPT, [40, 41])])
+    assert widths == [7, 3]
+
+
 def test_a_shared_prompt_is_laid_out_once():
     packing = Packing.of([tokens(PROMPT, [1, 2, 3]), tokens(PROMPT, [4, 5])], True, CPU)
     assert packing.ids.tolist() == [[*PROMPT, 1, 2, 4]]

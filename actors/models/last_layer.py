@@ -1,0 +1,50 @@
+"""Skipping the last feed-forward block at tokens that nobody reads.
+
+No attention follows that block, so its output at one token reaches no other. The probe checks this.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def only_at(pretrained: Any, reads: Tensor) -> Iterator[None]:
+    """Within this block, a packed row's final hidden states are right only at `reads`."""
+    block = _last_feed_forward(pretrained)
+    if block is None:
+        yield
+        return
+    # Routers cannot take an empty input, so the first token always goes through.
+    rows = torch.cat([reads.new_zeros(1), reads]).unique()
+    whole: list[torch.Size] = []
+
+    def select(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        if len(inputs) != 1 or inputs[0].ndim != 3:
+            return inputs
+        whole.append(inputs[0].shape)
+        return (inputs[0].index_select(1, rows.to(inputs[0].device)),)
+
+    def spread(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+        if not whole:
+            return output
+        states = output[0] if isinstance(output, tuple) else output
+        states = states.new_zeros(whole.pop()).index_copy_(1, rows.to(states.device), states)
+        return (states, *output[1:]) if isinstance(output, tuple) else states
+
+    with block.register_forward_pre_hook(select), block.register_forward_hook(spread):
+        yield
+
+
+def _last_feed_forward(pretrained: Any) -> nn.Module | None:
+    # A checkpointed layer runs again in the backward pass, when the hooks are gone.
+    if pretrained.is_gradient_checkpointing:
+        return None
+    depth = getattr(pretrained.config.get_text_config(), "num_hidden_layers", None)
+    for layers in pretrained.base_model.modules():
+        if isinstance(layers, nn.ModuleList) and len(layers) == depth:
+            return getattr(layers[-1], "mlp", None)
+    return None

@@ -67,7 +67,7 @@ class Fields:
         close = difflib.get_close_matches(key, self.rest, n=1)
         if key == self.prompt_key:
             close += filter(None, [self.find(*_USUAL_PROMPT_KEYS, *CONVERSATION_KEYS)])
-            fix = f"Set data.prompt_key{f' to {close[0]!r}?' if close else ''}"
+            fix = "Set data.prompt_key to " + (f"{close[0]!r}?" if close else "the prompt's column")
         else:
             old = close[0] if close else "COLUMN"
             fix = f"Give the source as {{path: ..., rename: {{{old!r}: {key}}}}}"
@@ -130,7 +130,7 @@ def _take_prompt(fields: Fields) -> Prompt:
 
 def _take_margin(fields: Fields) -> float | None:
     value = fields.rest.pop(fields.find("margin") or "margin", None)
-    if value is None or not str(value).strip():
+    if value is None or str(value).strip() in ("", "nan"):  # pandas writes a gap as NaN
         return None
     try:
         if math.isfinite(margin := float(str(value))):

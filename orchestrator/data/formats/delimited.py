@@ -46,7 +46,7 @@ def read(path: Path, head: Sequence[str], wanted: Sequence[str]) -> Records:
             continue
         elif len(cells) < len(names) or "".join(cells[len(names) :]).strip():
             advice = f"Put quotes round a cell that holds {dialect['delimiter']!r} or a line break"
-            yield number, BadRow(f"has {len(cells)} cells under {len(names)} headings. {advice}")
+            yield number, BadRow(f"needs {len(names)} cells and has {len(cells)}. {advice}")
         else:
             # A column with no heading is a saved index, or the sheet's margin.
             named = zip(names, cells, strict=False)

@@ -62,8 +62,9 @@ def _rows_of(document: dict[str, Any], wanted: Sequence[str]) -> list[Any]:
         lists = {name: value for name, value in document.items() if isinstance(value, list)}
         if len(lists) > 1:
             raise BadSource(f"holds several lists, {list(lists)}. Save the one to use on its own")
-        only = next(iter(lists.values()), [document])
-        return [document] if _is_conversation(only) else only
+        only = next(iter(lists.values()), [])
+        is_rows = len(document) == 1 or any(isinstance(item, dict) for item in only)
+        return only if only and is_rows and not _is_conversation(only) else [document]
 
     # pandas writes each column as {"0": ..., "1": ...}.
     columns = [

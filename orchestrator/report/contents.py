@@ -1,0 +1,156 @@
+"""What the report shows: which charts, which headline figures, and the tables' numbers."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from orchestrator.report.charts import Chart, draw, ends
+from orchestrator.report.runs import Run
+
+# A chart's (metric, title, note). One that no run has values for is left out.
+_Plot = tuple[str, str, str]
+
+_LEARNING: list[_Plot] = [
+    ("loss", "Loss", "On the training batch"),
+    ("accuracy", "Accuracy", "On the training batch"),
+    ("reward/std", "Reward spread", "Standard deviation within a step"),
+]
+_HELD_OUT: list[_Plot] = [
+    ("eval/reward", "Held-out reward", "On fixed prompts and seeds"),
+    ("eval/kl", "Held-out KL", "Nats a response"),
+    ("eval/length", "Held-out length", "Tokens a response"),
+    ("eval/loss", "Held-out loss", "On rows that are not trained on"),
+    ("eval/accuracy", "Held-out accuracy", "On rows that are not trained on"),
+]
+_POLICY: list[_Plot] = [
+    ("policy/entropy", "Entropy", "Nats a token"),
+    ("response/length", "Response length", "Tokens"),
+    ("response/truncated", "Cut responses", "Share that hit the length limit"),
+    ("policy/clip_fraction", "Policy clipping", "Share of tokens"),
+    ("policy/loss", "Policy loss", "Clipped surrogate"),
+    ("policy/grad_norm", "Policy gradient norm", "Before clipping"),
+    ("policy/lr", "Policy learning rate", "After the schedule"),
+    ("kl/coef", "KL coefficient", "Weight of the penalty"),
+    ("rollout/logprob_gap", "Sampler against trainer", "Mean absolute gap in log-probs"),
+    ("rollout/staleness", "Staleness", "Steps by which samples lag the weights"),
+    ("response/dropped", "Dropped samples", "Left out of training"),
+]
+_CRITIC: list[_Plot] = [
+    ("critic/explained_variance", "Explained variance", "1 is perfect; 0 is a constant guess"),
+    ("critic/loss", "Critic loss", "Error of the values"),
+    ("critic/clip_fraction", "Critic clipping", "Share of values"),
+    ("critic/grad_norm", "Critic gradient norm", "Before clipping"),
+    ("critic/lr", "Critic learning rate", "After the schedule"),
+]
+_OPTIMIZER: list[_Plot] = [
+    ("grad_norm", "Gradient norm", "Before clipping"),
+    ("lr", "Learning rate", "After the schedule"),
+]
+_HEADLINES = {
+    "reward/mean": "Reward",
+    "eval/reward": "Held-out reward",
+    "kl": "KL",
+    "policy/entropy": "Entropy",
+    "response/length": "Length",
+    "loss": "Loss",
+    "eval/loss": "Held-out loss",
+    "eval/accuracy": "Held-out accuracy",
+}
+BRIDGE_COLUMNS = {
+    "cut": "Cut to fit",
+    "unknown": "Unknown tokens",
+    "invalid_bytes": "Invalid bytes",
+    "inflation": "Token inflation",
+    "seconds": "Seconds",
+}
+
+
+def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
+    """The charts under each heading."""
+    scores = [
+        (f"reward/{name}", f"Rewarder: {name}", "Mean score, before its weight")
+        for name in _names_under(runs, "reward/")
+        if name not in ("mean", "std") and "/" not in name
+    ]
+    failures = [
+        (f"reward/{name}", f"Failures: {name.removesuffix('/failures')}", "Each step")
+        for name in _names_under(runs, "reward/")
+        if name.endswith("/failures") and any(any(run.values(f"reward/{name}")) for run in runs)
+    ]
+    held_out_scores = [
+        (f"eval/reward/{name}", f"Held-out: {name}", "Mean score, before its weight")
+        for name in _names_under(runs, "eval/reward/")
+    ]
+    sections = {
+        "Learning": [
+            chart(runs, "reward/mean", "Reward", "Mean of the weighted sum"),
+            chart(runs, "kl", "KL from the reference", "Nats a response"),
+            _reward_against_kl(runs),
+            *(chart(runs, *plot) for plot in scores + failures + _LEARNING),
+        ],
+        "Held out": [chart(runs, *plot) for plot in _HELD_OUT + held_out_scores],
+        "Policy": [chart(runs, *plot) for plot in _POLICY],
+        "Critic": [chart(runs, *plot) for plot in _CRITIC],
+        "Optimizer": [chart(runs, *plot) for plot in _OPTIMIZER],
+    }
+    return {name: [*filter(None, charts)] for name, charts in sections.items() if any(charts)}
+
+
+def chart(runs: Sequence[Run], key: str, title: str, note: str) -> Chart | None:
+    points = {
+        number: np.array([*run.curves[key].items()], float)
+        for number, run in enumerate(runs)
+        if key in run.curves
+    }
+    return draw(key, title, note, points) if points else None
+
+
+def _reward_against_kl(runs: Sequence[Run]) -> Chart | None:
+    points = {}
+    for number, run in enumerate(runs):
+        kl, reward = run.curves.get("kl", {}), run.curves.get("reward/mean", {})
+        if pairs := [(kl[step], reward[step]) for step in kl if step in reward]:
+            points[number] = np.array(pairs, float)
+    title, note = "Reward against KL", "What each nat of drift bought"
+    return draw("reward-kl", title, note, points, against="KL") if points else None
+
+
+def _names_under(runs: Sequence[Run], prefix: str) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.names_under(prefix)))
+
+
+def headlines(run: Run) -> list[tuple[str, float, float]]:
+    """(label, at the start, at the end)"""
+    present = {key: label for key, label in _HEADLINES.items() if key in run.curves}
+    return [(label, *ends(key, run.values(key))) for key, label in present.items()]
+
+
+def models(run: Run) -> list[tuple[str, str]]:
+    """(role, model) for each role that names one."""
+    rewarders = run.config.get("rewards") or {}
+    roles = run.config | {f"rewards.{name}": section for name, section in rewarders.items()}
+    named = {
+        role: section.get("model") for role, section in roles.items() if isinstance(section, dict)
+    }
+    named.setdefault("model", run.config.get("model"))
+    return [(role, model) for role, model in named.items() if isinstance(model, str)]
+
+
+def time_spent(run: Run, prefix: str) -> list[tuple[str, float, float]]:
+    """(name, seconds, share of the steps' time) for each phase or role, the longest first."""
+    seconds = {name: sum(run.values(prefix + name)) for name in run.names_under(prefix)}
+    phases = sum(sum(run.values(f"time/phase/{name}")) for name in run.names_under("time/phase/"))
+    whole = max(sum(run.values("time/step")), phases, *seconds.values())
+    ranked = sorted(seconds.items(), key=lambda item: -item[1])
+    return [(name, spent, spent / whole) for name, spent in ranked if spent > 0]
+
+
+def bridge_costs(run: Run) -> dict[str, dict[str, float]]:
+    """For each role, the mean over steps of each of BRIDGE_COLUMNS that it reports."""
+    costs: dict[str, dict[str, float]] = {}
+    for name in run.names_under("bridge/"):
+        role, _, column = name.rpartition("/")
+        if role and column in BRIDGE_COLUMNS:
+            costs.setdefault(role, {})[column] = fmean(run.values(f"bridge/{name}"))
+    return costs

@@ -1,0 +1,186 @@
+"""Notice the ways in which PPO goes wrong without an error, and say which setting to try.
+
+Each check looks at several steps, because one step of a small batch is mostly noise.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Any
+
+_KEPT_STEPS = 30
+_QUIET_STEPS = 20
+"""Steps for which a fault must be gone before it is worth a second warning."""
+
+
+@dataclass(frozen=True, slots=True)
+class HealthWarning:
+    kind: str
+    message: str
+    step: int
+
+
+class _History:
+    """The first and the latest values of each metric, and the run's settings."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config = config
+        self._first: defaultdict[str, list[float]] = defaultdict(list)
+        self._latest: defaultdict[str, deque[float]] = defaultdict(
+            lambda: deque(maxlen=_KEPT_STEPS)
+        )
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        for key, value in metrics.items():
+            if isinstance(value, int | float) and math.isfinite(value):
+                self._latest[key].append(value)
+                if len(self._first[key]) < _KEPT_STEPS:
+                    self._first[key].append(value)
+
+    def first(self, key: str, steps: int) -> list[float]:
+        return self._first[key][:steps]
+
+    def latest(self, key: str, steps: int) -> list[float]:
+        """Empty until there are that many."""
+        values = self._latest[key]
+        return list(values)[-steps:] if len(values) >= steps else []
+
+    def setting(self, section: str, key: str) -> Any:
+        return (self._config.get(section) or {}).get(key)
+
+    @property
+    def rewarders(self) -> list[str]:
+        return list(self._config.get("rewards") or ())
+
+    @property
+    def has_other_reference(self) -> bool:
+        return self.setting("reference", "model") not in (None, self.setting("policy", "model"))
+
+
+def _runaway_kl(history: _History) -> str | None:
+    if not (kl := history.latest("kl", 3)):
+        return None
+    # Another model is some way from the policy before any training.
+    start = median(history.first("kl", 3)) if history.has_other_reference else 0.0
+    length = median(history.latest("response/length", 3) or [0.0])
+    if median(kl) - start <= max(25.0, 0.25 * length):
+        return None
+    return (
+        f"KL has run away to {median(kl):.1f} nats a response, so the policy may be exploiting "
+        "the reward. Read the samples, and raise algorithm.kl_coef or lower policy.lr."
+    )
+
+
+def _negative_kl(history: _History) -> str | None:
+    kl = history.latest("kl", 10)
+    if sum(value < 0 for value in kl) < 9 or median(kl) > -0.1:
+        return None
+    if history.has_other_reference:
+        fix = "Set rollout.top_p to 1, or use a reference.model with the policy's tokenizer."
+    else:
+        fix = "Set rollout.top_p to 1 and algorithm.max_staleness to 0."
+    return f"KL stays negative, near {median(kl):.2f}, so its penalty has become a bonus. {fix}"
+
+
+def _entropy_collapse(history: _History) -> str | None:
+    if not (entropy := history.latest("policy/entropy", 5)):
+        return None
+    start = median(history.first("policy/entropy", 5))
+    if median(entropy) >= 0.2 * start:
+        return None
+    return (
+        f"Entropy has collapsed from {start:.2f} to {median(entropy):.2f} nats a token, so the "
+        "policy hardly explores. Raise algorithm.kl_coef or lower policy.lr."
+    )
+
+
+def _constant_reward(history: _History) -> str | None:
+    check = "Try `parley score` on a good and a bad response"
+    means, spreads = history.latest("reward/mean", 3), history.latest("reward/std", 3)
+    if spreads and _is_flat([0.0, *spreads]) and _is_flat(means):
+        return (
+            f"Every sample gets the reward {means[0]:.3g}, so there is nothing to learn. {check}, "
+            "then fix the rewards section, or raise rollout.temperature or rollout.max_new_tokens."
+        )
+    for name in history.rewarders:
+        key = f"reward/{name}"
+        if (scores := history.latest(key, 10)) and _is_flat(scores + history.first(key, 10)):
+            return (
+                f"The score of rewards.{name} stays at {scores[0]:.3g}, so it teaches nothing. "
+                f"{check}, then fix or remove rewards.{name}."
+            )
+    return None
+
+
+def _is_flat(values: list[float]) -> bool:
+    return bool(values) and max(values) - min(values) < 1e-7
+
+
+def _cut_responses(history: _History) -> str | None:
+    shares = history.latest("response/truncated", 5)
+    if not shares or fmean(shares) <= 0.5 or history.setting("rollout", "ignore_eos"):
+        return None
+    return (
+        f"{fmean(shares):.0%} of responses are cut at the length limit, so rewarders judge "
+        "unfinished text. Raise rollout.max_new_tokens, or set rollout.stop."
+    )
+
+
+def _useless_critic(history: _History) -> str | None:
+    explained = history.latest("critic/explained_variance", 30)
+    if not explained or sum(value > 0.05 for value in explained) > 3:
+        return None
+    # A new head starts far below zero, and is not useless while it climbs.
+    if median(explained[15:]) > median(explained[:15]) + 0.1:
+        return None
+    return (
+        f"The critic explains nothing: explained variance is near {median(explained):.2f} over "
+        "30 steps. Try another critic.lr or critic.head_lr, or algorithm.advantage=grpo."
+    )
+
+
+def _odd_splits(history: _History) -> str | None:
+    if not history.has_other_reference or not (now := history.latest("bridge/noncanonical", 10)):
+        return None
+    start = fmean(history.first("bridge/noncanonical", 10))
+    if fmean(now) - start <= 0.25:
+        return None
+    return (
+        f"Samples that are split into unusual tokens rose from {start:.0%} to {fmean(now):.0%}. "
+        "That lowers the KL to a foreign reference without bringing the text any closer. "
+        "Use a reference.model with the policy's tokenizer, or lower algorithm.kl_coef."
+    )
+
+
+_CHECKS: dict[str, Callable[[_History], str | None]] = {
+    "runaway_kl": _runaway_kl,
+    "negative_kl": _negative_kl,
+    "entropy_collapse": _entropy_collapse,
+    "constant_reward": _constant_reward,
+    "cut_responses": _cut_responses,
+    "useless_critic": _useless_critic,
+    "odd_splits": _odd_splits,
+}
+
+
+class Health:
+    """Watches a run's metrics. To resume, show it the earlier steps again."""
+
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        self._history = _History(config or {})
+        self._steps = 0
+        self._last_seen: dict[str, int] = {}
+
+    def observe(self, metrics: Mapping[str, Any]) -> list[HealthWarning]:
+        """The warnings that begin at this step."""
+        self._steps += 1
+        self._history.add(metrics)
+        begun = []
+        for kind, check in _CHECKS.items():
+            if message := check(self._history):
+                if self._steps - self._last_seen.get(kind, -math.inf) > _QUIET_STEPS:
+                    begun.append(HealthWarning(kind, message, metrics.get("step", self._steps)))
+                self._last_seen[kind] = self._steps
+        return begun

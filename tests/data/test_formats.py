@@ -128,7 +128,7 @@ def test_a_json_array_reads_the_same_wherever_its_chunks_end(tmp_path_factory, p
     ("name", "content", "message"),
     [
         ("a.csv", CSV.encode("cp1252"), "a.csv row 3: .*Save the file as UTF-8"),
-        ("a.csv", "prompt,label\nok,1\nOne, two,3\n", "row 3: has 3 cells under 2 headings"),
+        ("a.csv", "prompt,label\nok,1\nOne, two,3\n", "row 3: needs 2 cells and has 3"),
         ("a.csv", 'prompt,label\n"open,1\nnext,2\n', "row 2: has a stray quote"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns called 'prompt'"),
         ("a.csv", "prompt,label\n", "has no rows"),
@@ -137,6 +137,7 @@ def test_a_json_array_reads_the_same_wherever_its_chunks_end(tmp_path_factory, p
         ("a.jsonl", '{"prompt": "half \\ud83d"}', "row 1: is not valid Unicode"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": b}]', "not valid JSON.*line 3"),
         ("a.json", '[{"prompt": "a"},', "cut short"),
+        ("a.json", '{"question": "a", "tags": ["b"]}', "row 1: has no 'prompt'"),
         ("a.jsonl.gz", SAVED_FORMS["packed.jsonl.gz"][:-20], "cannot be read"),
         ("a.parquet", SAVED_FORMS["clean.parquet"][:-20], "cannot be read as Parquet"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),

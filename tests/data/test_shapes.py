@@ -106,8 +106,8 @@ def test_f3_equal_sides_load_so_that_training_can_count_them(jsonl):
 
 
 def test_a_margin_in_a_table_is_a_number_or_absent(tmp_path):
-    (tmp_path / "a.csv").write_text("Prompt;Chosen;Rejected;Margin\np;a;b;0.5\np;a;b;\n")
-    assert [pair.margin for pair in load_pairs(tmp_path / "a.csv")] == [0.5, None]
+    (tmp_path / "a.csv").write_text("Prompt;Chosen;Rejected;Margin\np;a;b;0.5\np;a;b;\np;a;b;nan")
+    assert [pair.margin for pair in load_pairs(tmp_path / "a.csv")] == [0.5, None, None]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,108 @@
+import subprocess
+import sys
+
+import pytest
+
+from actors.errors import InputError
+from orchestrator.report import write_report
+from tests.report.dom import parse, points, texts
+from tests.report.synthetic import healthy_metrics, sample, write_run
+
+
+def report(*folders):
+    return parse(write_report(folders).read_text())
+
+
+def charts(page):
+    return {figure.get("data-metric") for figure in page.iter("figure")}
+
+
+def test_a_ppo_run_gets_its_curves_times_events_and_bridge_costs(tmp_path):
+    event = {"step": 7, "kind": "resize", "role": "rollout", "message": "1 to 2", "seconds": 8}
+    evals = [{"step": 0, "eval/reward": 0.25}, {"step": 40, "eval/reward": 0.75}]
+    page = report(write_run(tmp_path / "a", metrics=healthy_metrics(), evals=evals, events=[event]))
+    assert charts(page) >= {
+        *("reward/mean", "reward/sentiment", "kl", "reward-kl", "policy/entropy", "eval/reward"),
+        *("response/length", "policy/clip_fraction", "critic/explained_variance"),
+    }
+    assert "Held-out reward 0.25 → 0.75" in texts(page, ".//dl/div")
+    assert texts(page, ".//*[@id='time']//tr")[:2] == ["train 80 s 50%", "generate 40 s 25%"]
+    assert texts(page, ".//*[@id='events']//tr")[1] == "7 resize rollout 1 to 2 8 s"
+    assert texts(page, ".//*[@id='bridge']//tr")[2].startswith("rewards.sentiment 1 ")
+    assert texts(page, ".//*[@class='healthy']") == ["No warnings."]
+
+
+def test_a_point_lies_where_the_axes_say(tmp_path):
+    lines = [{"step": 10, "loss": 3.0}, {"step": 20, "loss": 1.0}]
+    page = report(write_run(tmp_path / "sft", {"model": "tiny"}, metrics=lines))
+    xs = {text.text: float(text.get("x")) for text in page.iterfind(".//text[@class='x']")}
+    ys = {text.text: float(text.get("y")) for text in page.iterfind(".//text[@class='y']")}
+    assert points(page, "loss") == [[(xs["10"], ys["3"]), (xs["20"], ys["1"])]]
+    assert charts(page) == {"loss"}
+
+
+def test_runs_with_one_folder_name_are_overlaid_and_told_apart(tmp_path):
+    first = write_run(tmp_path / "a" / "run", metrics=healthy_metrics(40))
+    second = write_run(tmp_path / "b" / "run", metrics=healthy_metrics(20))
+    path = write_report([first, second], to=tmp_path / "new" / "both.html")
+    page = parse(path.read_text())
+    assert [len(line) for line in points(page, "reward/mean")] == [40, 20]
+    assert texts(page, ".//header/span") == ["a/run", "b/run"]
+
+
+def test_warnings_are_replayed_with_the_runs_settings(tmp_path):
+    page = report(write_run(tmp_path / "a", {"rollout": {}}, metrics=healthy_metrics()))
+    (warning,) = texts(page, ".//*[@class='warning']")
+    assert warning.startswith("Step 5 100% of responses are cut")
+
+
+def test_gaps_undone_steps_and_a_half_written_line_are_left_out(tmp_path):
+    values = [(1, 1), (2, 99), (3, 99), (2, None), (3, float("nan")), (4, 2)]
+    folder = write_run(tmp_path / "a", metrics=[{"step": s, "kl": kl} for s, kl in values])
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "kl": 7')
+    page = report(folder)
+    assert len(points(page, "kl")[0]) == 2
+    assert texts(page, ".//dl/div") == ["KL 1 → 2"]
+
+
+def test_a_run_with_no_step_or_one_still_has_a_report(tmp_path):
+    assert "No step has finished yet." in texts(report(write_run(tmp_path / "a")), ".//p")
+    page = report(write_run(tmp_path / "b", metrics=healthy_metrics(1), samples=[sample(1, "x")]))
+    assert len(points(page, "reward/mean")[0]) == 1
+    assert texts(page, ".//*[@class='response']") == ["x"]
+
+
+def test_early_and_late_answers_to_one_prompt_stand_side_by_side(tmp_path):
+    chat = [{"role": "user", "content": "b"}]
+    samples = [sample(1, "a1", 0.9, "a"), sample(1, "b1", None, chat), sample(2, "middle")]
+    samples += [sample(3, "b3", 0.9, chat), sample(3, "a3", 0.1, "a")]
+    page = report(write_run(tmp_path / "a", samples=samples))
+    assert texts(page, ".//*[@class='response']") == ["a1", "a3", "b1", "b3"]
+    assert texts(page, ".//*[@class='prompt']")[-1] == "user: b"
+
+
+def test_control_characters_are_spelled_out(tmp_path):
+    page = report(write_run(tmp_path / "a", samples=[sample(1, "a\x1b\x00\u202e\ud83d é")]))
+    assert texts(page, ".//*[@class='response']") == [r"a\x1b\x00\u202e\ud83d é"]
+
+
+def test_ten_thousand_steps_make_a_small_page_that_keeps_a_one_step_spike(tmp_path):
+    metrics = (m | {"kl": 1000.0 * (m["step"] == 5001)} for m in healthy_metrics(10_000))
+    samples = (sample(step, f"{step} " + "long " * 400) for step in range(1, 10_001))
+    path = write_report([write_run(tmp_path / "a", metrics=metrics, samples=samples)])
+    assert path.stat().st_size < 1_000_000
+    page = parse(path.read_text())
+    (top,) = (t for t in page.iterfind(".//*[@data-metric='kl']//text") if t.text == "1000")
+    assert min(y for _, y in points(page, "kl", "polygon")[0]) == float(top.get("y"))
+    assert [text.split()[0] for text in texts(page, ".//*[@class='response']")] == ["1", "10000"]
+
+
+def test_a_folder_that_holds_no_run_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"no metrics\.jsonl"):
+        write_report([tmp_path])
+
+
+def test_the_report_imports_neither_torch_nor_ray():
+    script = "import sys, orchestrator.report; sys.exit(bool({'torch', 'ray'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -29,8 +29,8 @@ FORMATS = ["jsonl", "csv", "json", "parquet"]
 
 
 def rows(count: int) -> Iterator[dict[str, str]]:
-    """About 250 characters each, the size of a maths word problem."""
-    story = "A shop sells boxes of pens, and each day it counts what is left on its shelves. " * 3
+    """About 800 characters each, so that the file alone is larger than the limit."""
+    story = "A shop sells boxes of pens, and each day it counts what is left on its shelves. " * 10
     for number in range(count):
         yield {"prompt": f"{story}What is {number} + 7?", "answer": str(number + 7)}
 

@@ -1,6 +1,7 @@
 """Rows on disk, so that the driver's memory does not grow with the data."""
 
 import json
+import mmap
 import tempfile
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -12,6 +13,7 @@ import xxhash
 from orchestrator.data.records import BadRow
 
 _BATCH_ROWS = 4096
+_ROWS_MAPPED_AT_ONCE = 32
 
 Entry = tuple[str, dict[str, Any]]
 """A row's name and its values."""
@@ -52,7 +54,7 @@ class Spool:
                     content.update(b"".join(records))
                     self._length += len(batch)
             self._file = pa.OSFile(file.name)
-            self._mapped = pa.memory_map(file.name)
+            self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.digest = content.hexdigest()
 
     def __len__(self) -> int:
@@ -66,15 +68,23 @@ class Spool:
             yield from _entries(batch.to_pydict())
 
     def take(self, indices: list[int]) -> list[Entry]:
-        return list(_entries(self._dataset[indices])) if indices else []
+        entries: list[Entry] = []
+        for start in range(0, len(indices), _ROWS_MAPPED_AT_ONCE):
+            entries += _entries(self._dataset[indices[start : start + _ROWS_MAPPED_AT_ONCE]])
+            # Each read maps its neighbours too, and soon the whole file would count as ours.
+            self._mapped.madvise(mmap.MADV_DONTNEED)
+        return entries
 
     @cached_property
     def _dataset(self) -> Any:
         import datasets
         import pyarrow as pa
 
-        table = pa.ipc.open_stream(self._mapped).read_all()
-        return datasets.Dataset(table, fingerprint=self.digest)
+        batches = []
+        for batch in pa.ipc.open_stream(pa.py_buffer(self._mapped)):
+            batches.append(batch)
+            self._mapped.madvise(mmap.MADV_DONTNEED)
+        return datasets.Dataset(pa.Table.from_batches(batches), fingerprint=self.digest)
 
 
 def _entries(batch: dict[str, list[Any]]) -> Iterator[Entry]:

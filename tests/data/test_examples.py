@@ -96,3 +96,10 @@ def test_the_digest_follows_content_and_not_the_file(letters, tmp_path):
 def test_a_malformed_source_is_a_config_problem(train, problem):
     (found,) = DataConfig(train=train).problems()
     assert found.startswith(problem)
+
+
+def test_a_batch_may_span_the_whole_of_a_large_file(jsonl):
+    prompts = [str(number) for number in range(9000)]
+    batch = load_prompts(jsonl(prompts)).batch(1, 9000, seed=0, shuffle=True)
+    assert sorted((row.prompt for row in batch), key=int) == prompts
+    assert all(row.name == f"prompts.jsonl row {int(row.prompt) + 1}" for row in batch)

@@ -23,7 +23,7 @@ def open_text(path: Path) -> IO[str]:
 
     Bytes that are not UTF-8 come through as lone surrogates, so that their row can be named.
     """
-    opener = UNPACKERS.get(path.suffix.lower(), open)
+    opener: Callable[..., IO[Any]] = UNPACKERS.get(path.suffix.lower(), open)
     with opener(path, "rb") as file:
         encoding = _encoding(file.read(256))
     return opener(path, "rt", encoding=encoding, errors="surrogateescape")

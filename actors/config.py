@@ -1,10 +1,34 @@
 """Settings of the roles that hold a model. Light to import: no torch."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from actors.settings import REQUIRED, Section, bounded, local_file
+
+# Pass-through settings that would break loss scaling, checkpoints or the sampler's agreement.
+_DEEPSPEED_OWNED = {
+    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
+    *("managed_gradient_accumulation", "gradient_clipping", "optimizer", "scheduler"),
+    *("bf16.enabled", "fp16.enabled", "torch_autocast", "zero_optimization.stage"),
+    *("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"),
+}
+_VLLM_OWNED = {
+    *("model", "tokenizer", "skip_tokenizer_init", "load_format", "dtype", "hf_overrides"),
+    *("logprobs_mode", "generation_config", "trust_remote_code", "worker_extension_cls"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    *("distributed_executor_backend", "weight_transfer_config", "enable_sleep_mode"),
+    *("max_num_batched_tokens", "speculative_config"),
+}
+
+
+def _dotted(settings: dict[str, Any]) -> Iterator[str]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in _dotted(value))
+        else:
+            yield key
 
 
 @dataclass(kw_only=True)
@@ -125,6 +149,11 @@ class TrainerConfig(WorkersConfig, ModelConfig):
             yield "offload: offloading parameters needs zero_stage 3"
         if self.gpus and self.gpus > 1:
             yield "gpus: a trainer's worker drives one GPU. Raise workers to use more"
+        if self.offload == "parameters" and self.group:
+            yield "offload: a role that shares a group is moved off the GPU between turns already"
+        for key in _dotted(self.deepspeed):
+            if key.split(".")[0] in _DEEPSPEED_OWNED or key in _DEEPSPEED_OWNED:
+                yield f"deepspeed.{key}: Parley sets this from the role's other settings"
 
 
 @dataclass(kw_only=True)
@@ -174,6 +203,8 @@ class RolloutConfig(WorkersConfig):
     """Strings that end a response."""
     ignore_eos: bool = False
     """Go on after an end-of-text token."""
+    micro_batch_tokens: int = bounded(16384, at_least=1)
+    """Token budget of one forward pass of an engine."""
     tensor_parallel: int = bounded(1, at_least=1)
     """GPUs, on one node, that each vLLM engine spans."""
     bucket_mb: float = bounded(64.0, above=0)
@@ -182,3 +213,34 @@ class RolloutConfig(WorkersConfig):
     """Seconds that either side of a weight sync waits for the other."""
     engine_args: dict[str, Any] = field(default_factory=dict)
     """Passed to `vllm.LLM`. Keys that Parley sets itself are refused."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        for key in sorted(_VLLM_OWNED & self.engine_args.keys()):
+            yield f"engine_args.{key}: Parley sets this from its own settings"
+        if "" in self.stop:
+            yield "stop: an empty string would end every response at once"
+        if self.gpus and math.ceil(self.gpus) != self.tensor_parallel:
+            yield f"gpus: {self.gpus} does not match tensor_parallel={self.tensor_parallel}"
+        if self.tensor_parallel > 1 and self.engine == "transformers":
+            yield "tensor_parallel: only vLLM spans GPUs. Set engine to vllm"
+
+
+@dataclass(kw_only=True)
+class LossConfig(Section):
+    """The part of the algorithm that the trainers compute."""
+
+    clip: float = bounded(0.2, above=0)
+    """The probability ratio is clipped to [1 - clip, 1 + clip_high]."""
+    clip_high: float | None = bounded(None, above=0)
+    """Upper clipping range. Null: `clip`."""
+    dual_clip: float | None = bounded(None, above=1)
+    """Bound on the ratio where the advantage is negative. Null: none."""
+    value_clip: float | None = bounded(0.2, above=0)
+    """How far a value may move from its old one within a step. Null: no clipping."""
+    entropy_coef: float = bounded(0.0, at_least=0)
+    """Weight of the entropy bonus."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k1"
+    """`k1` puts the KL penalty into the reward; `k2` and `k3` put it into the loss."""
+    max_importance_weight: float = bounded(2.0, at_least=1)
+    """Cap on a token's weight, trainer's probability over sampler's, where the two may differ."""

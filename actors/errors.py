@@ -1,5 +1,8 @@
 """Errors that a user reads. Any other exception is a broken invariant, and keeps its traceback."""
 
+from collections.abc import Sequence
+from typing import Self
+
 
 class ParleyError(Exception):
     """A message that names the role or key, what was found, and what to do."""
@@ -7,6 +10,12 @@ class ParleyError(Exception):
 
 class InputError(ParleyError):
     """The config or the data is wrong, so trying again cannot help. Exit status 2."""
+
+    @classmethod
+    def listing(cls, problems: Sequence[str]) -> Self:
+        if len(problems) == 1:
+            return cls(problems[0])
+        return cls("\n- ".join([f"{len(problems)} problems:", *problems]))
 
 
 class RunError(ParleyError):

@@ -1,0 +1,49 @@
+"""From a trainer's files in a checkpoint to a folder that plain transformers loads."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from actors.config import TrainerConfig
+from actors.errors import InputError
+
+
+@dataclass(frozen=True)
+class Export:
+    role: str
+    weights: Path
+    config: TrainerConfig
+    """Enough to build the model as it was before training."""
+    add_tokens: list[str]
+    scores: bool
+    """A reward model, and not a language model."""
+    offset: float | None
+    merge: bool = True
+
+
+def export_checkpoint(export: Export, folder: Path) -> None:
+    """Replaces `folder` only once the new one is whole."""
+    from actors.bridge import Vocabulary
+    from actors.models import export as writing
+    from actors.models.loading import load_language_model, load_score_model
+    from actors.training.shards import Part
+
+    role, config = export.role, export.config
+    vocabulary = Vocabulary.load(role, config, add_tokens=export.add_tokens)
+    model = (
+        load_score_model(role, config, new_head=True)
+        if export.scores
+        else load_language_model(
+            role, config, vocab_size=vocabulary.size, grow=bool(export.add_tokens)
+        )
+    )
+    parameters = dict(model.named_parameters())
+    for name, tensor in Part(export.weights, "weights").items():
+        if name not in parameters or parameters[name].shape != tensor.shape:
+            raise InputError(f"{config.model} is not the model that this run trained: see {name}")
+        parameters[name].data.copy_(tensor)
+    partial = folder.absolute().with_name(f".{folder.absolute().name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    writing.export(model, vocabulary.tokenizer, partial, merge=export.merge, offset=export.offset)
+    shutil.rmtree(folder, ignore_errors=True)
+    partial.rename(folder)

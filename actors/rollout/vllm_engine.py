@@ -1,0 +1,140 @@
+"""Sampling with vLLM."""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from actors.bridge import PolicyCodec
+from actors.config import PolicyConfig, RolloutConfig
+from actors.models.placement import default_device, resolve_dtype
+from actors.models.source import ModelSource
+from actors.rollout.engine import Completion, Job
+from actors.weights.plug import Plug, SyncFailed
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # This worker is the engine's process already.
+    "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+def engine_arguments(
+    config: RolloutConfig, policy: PolicyConfig, longest: int, on_gpu: bool
+) -> dict[str, Any]:
+    source = ModelSource.resolve("policy", policy)
+    arguments = {
+        "model": source.base,
+        "hf_overrides": {"vocab_size": source.config.vocab_size},
+        "trust_remote_code": policy.trust_remote_code,
+        "load_format": "dummy",  # Every weight comes from the trainer.
+        "dtype": str(resolve_dtype(policy.dtype)).removeprefix("torch."),
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "raw_logprobs",
+        "max_model_len": longest,
+        "max_num_batched_tokens": config.micro_batch_tokens,
+        "max_num_seqs": min(256, config.micro_batch_tokens),
+        "tensor_parallel_size": config.tensor_parallel,
+        "distributed_executor_backend": "mp" if config.tensor_parallel > 1 else "uni",
+        "worker_extension_cls": "actors.rollout.vllm_worker.Extension",
+        "weight_transfer_config": {"backend": "parley"},
+        "enforce_eager": not on_gpu,
+    }
+    if on_gpu:
+        # A sync needs room for the policy's weights beside the engine's.
+        share = 0.6 if config.group else 0.85
+        arguments["gpu_memory_utilization"] = share * min(config.gpus or 1, 1)
+        arguments["enable_sleep_mode"] = config.group is not None
+    return arguments | config.engine_args
+
+
+class VllmEngine:
+    def __init__(
+        self,
+        config: RolloutConfig,
+        policy: PolicyConfig,
+        codec: PolicyCodec,
+        vocab_size: int,
+        longest: int,
+    ) -> None:
+        os.environ.update(_ENVIRONMENT | dict(os.environ))
+        from vllm import LLM
+
+        self._config = config
+        self._codec = codec
+        arguments = engine_arguments(config, policy, longest, default_device().type == "cuda")
+        self._can_sleep = arguments.get("enable_sleep_mode", False)
+        self._sleeping: set[str] = set()
+        self._calls = itertools.count()
+        self._llm = LLM(**arguments)
+        self._llm.collective_rpc("shape_logits", args=(vocab_size, config.temperature))
+
+    def connect(self, plugs: Sequence[tuple[Plug, int]]) -> None:
+        members = [(asdict(plug), member) for plug, member in plugs]
+        self._llm.init_weight_transfer_engine({"init_info": {"members": members}})
+
+    def receive(self, version: int) -> None:
+        self._wake("weights")
+        self._llm.start_weight_update()
+        self._llm.update_weights({"update_info": {"version": version}})
+        self._llm.finish_weight_update()
+        self._llm.reset_prefix_cache()
+        if failure := next(filter(None, self._llm.collective_rpc("sync_failure")), None):
+            raise SyncFailed(failure)
+
+    def generate(self, jobs: Sequence[Job]) -> Iterator[list[Completion]]:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        engine, call = self._llm.llm_engine, next(self._calls)
+        watching = bool(self._codec.stop_strings)
+        for index, job in enumerate(jobs):
+            settings = SamplingParams(
+                seed=job.seed,
+                temperature=1.0,  # See Extension.shape_logits.
+                top_p=self._config.top_p,
+                max_tokens=self._config.max_new_tokens,
+                ignore_eos=True,
+                stop_token_ids=list(self._codec.stop_ids),
+                logprobs=0,
+                detokenize=False,
+                output_kind=RequestOutputKind["CUMULATIVE" if watching else "FINAL_ONLY"],
+            )
+            prompt = {"prompt_token_ids": job.prompt_ids.tolist()}
+            engine.add_request(f"{call}/{index}", prompt, settings)
+        while engine.has_unfinished_requests():
+            completions = []
+            for output in engine.step():
+                owner, index = map(int, output.request_id.split("/"))
+                result = output.outputs[0]
+                actions = np.array(result.token_ids, np.int32)
+                if not output.finished:
+                    if not self._codec.stops(actions):
+                        continue
+                    engine.abort_request([output.request_id])
+                if owner == call:
+                    steps = zip(result.token_ids, result.logprobs, strict=True)
+                    logprobs = [options[action].logprob for action, options in steps]
+                    completions.append(Completion(index, actions, np.array(logprobs, np.float32)))
+            if completions:
+                yield completions
+
+    def sleep(self) -> None:
+        if self._can_sleep and "weights" not in self._sleeping:
+            self._wake("kv_cache")  # vLLM ignores a request to sleep while it is half awake.
+            self._llm.sleep(level=1)
+            self._sleeping = {"weights", "kv_cache"}
+
+    def wake(self) -> None:
+        self._wake("weights")
+        self._wake("kv_cache")
+
+    def _wake(self, part: str) -> None:
+        if part in self._sleeping:
+            self._sleeping.remove(part)
+            self._llm.wake_up([part] if self._sleeping else None)

@@ -1,0 +1,118 @@
+"""What runs inside vLLM's workers. No other module reaches into vLLM's internals."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader.reload import (
+    finalize_layerwise_reload,
+    initialize_layerwise_reload,
+)
+
+from actors.rendezvous import Address
+from actors.weights.plug import Plug, SyncFailed
+from actors.weights.receiver import Receiver
+
+
+@dataclass
+class Members(WeightTransferInitInfo):  # type: ignore[misc]
+    members: list[tuple[dict[str, Any], int]]
+    """For each tensor-parallel rank: the fields of its Plug, and its number on that channel."""
+
+
+@dataclass
+class Version(WeightTransferUpdateInfo):  # type: ignore[misc]
+    version: int
+
+
+class Transfer(WeightTransferEngine):  # type: ignore[misc]
+    """Parley's channels as a vLLM backend. vLLM's own need CUDA, and have no checksums."""
+
+    init_info_cls = Members
+    update_info_cls = Version
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.failure: str | None = None
+        self._receiver = Receiver()
+
+    def init_transfer_engine(self, init_info: Members) -> None:
+        fields, member = init_info.members[get_tensor_model_parallel_rank()]
+        self._receiver.connect(Plug(**fields | {"address": Address(*fields["address"])}), member)
+
+    def start_weight_update(self) -> None:
+        self.failure = None
+        self._expected = {name for name, _ in self.model.named_parameters()}
+        initialize_layerwise_reload(self.model)
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        # The inherited method ends by synchronising the accelerator, which a CPU does not have.
+        self.receive_weights(self.parse_update_info(update_info))
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def receive_weights(self, update_info: Version) -> None:
+        # A failure is kept, not raised, so that the reload is finished and can be tried again.
+        try:
+            loaded = self.model.load_weights(self._receiver.tensors(update_info.version))
+        except SyncFailed as failure:
+            self.failure = str(failure)
+            return
+        # Quantised layers have scales that vLLM computes, and no checkpoint holds.
+        if loaded is not None and not self.model_config.quantization:
+            if missing := self._expected - set(loaded):
+                self.failure = f"{len(missing)} tensors never came, such as {min(missing)}"
+
+    def finish_weight_update(self) -> None:
+        finalize_layerwise_reload(self.model, self.model_config)
+        if self.device.type == "cpu":
+            self._repack_tied_head()
+
+    def _repack_tied_head(self) -> None:
+        """On a CPU a head multiplies by a packed copy, which reloading a tied one leaves stale."""
+        for module in self.model.modules():
+            if isinstance(module, ParallelLMHead) and module.weight.numel():
+                module.quant_method.process_weights_after_loading(module)
+
+    def shutdown(self) -> None:
+        self._receiver = Receiver()
+
+
+WeightTransferEngineFactory.register_engine("parley", Transfer)
+
+
+class Extension:
+    """Methods that vLLM mixes into its worker class."""
+
+    model_runner: Any
+    weight_transfer_engine: Transfer
+
+    def shape_logits(self, vocab_size: int, temperature: float) -> None:
+        """Mask the rows that no token has, and apply the temperature, before vLLM samples.
+
+        Its raw log-probs are then the trainer's: after the temperature, and before top-p.
+        """
+        model = self.model_runner.get_model()
+        compute_logits = model.compute_logits
+
+        def shaped(*args: Any, **kwargs: Any) -> Tensor | None:
+            logits: Tensor | None = compute_logits(*args, **kwargs)
+            if logits is None:
+                return None
+            logits = logits.float()
+            logits[..., vocab_size:] = -torch.inf
+            return logits if temperature == 1 else logits.div_(temperature)
+
+        model.compute_logits = shaped
+
+    def sync_failure(self) -> str | None:
+        return self.weight_transfer_engine.failure

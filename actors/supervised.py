@@ -1,0 +1,78 @@
+"""The two stages before PPO: imitating responses, and learning a reward from preferences."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from actors.batches import Demonstration, Pair, Update, Weighted
+from actors.bridge import Floats, ScorerCodec, SupervisedCodec, Tokens, Vocabulary
+from actors.config import TrainerConfig
+from actors.models.loading import load_language_model, load_score_model
+from actors.ragged import spread
+from actors.rendezvous import World
+from actors.training.engine import weights_dtype
+from actors.training.losses import preference_loss
+from actors.training.trainer import Trainer
+
+
+class Imitator(Trainer):
+    def __init__(
+        self, config: TrainerConfig, add_tokens: list[str], seed: int, world: World
+    ) -> None:
+        vocabulary = Vocabulary.load("model", config, add_tokens=add_tokens)
+        self.codec = SupervisedCodec(vocabulary, config)
+        model = load_language_model(
+            "model",
+            config,
+            vocab_size=vocabulary.size,
+            seed=seed,
+            grow=bool(add_tokens),
+            dtype=weights_dtype(config),
+        )
+        super().__init__("model", model, config, world)
+
+    def predict(self, examples: Sequence[Demonstration]) -> list[Floats]:
+        """[response tokens] for each example: their log-probs."""
+        return self.infer([self._encode(example) for example in examples])
+
+    def update(self, batch: Sequence[Weighted[Demonstration]], lr_scale: float) -> Update:
+        sequences = [self._encode(item.example) for item in batch]
+
+        def loss(indices: list[int], output: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+            logprobs, _ = output
+            lengths = [len(sequences[index].reads) for index in indices]
+            weights = spread([batch[index].weight for index in indices], lengths, logprobs)
+            return {"loss": -(weights * logprobs).sum()}
+
+        return self.optimize([[tokens] for tokens in sequences], loss, lr_scale)
+
+    def _encode(self, example: Demonstration) -> Tokens:
+        return self.codec.encode(example.row.prompt, example.response)
+
+
+class Ranker(Trainer):
+    def __init__(self, config: TrainerConfig, seed: int, world: World) -> None:
+        self.codec = ScorerCodec(Vocabulary.load("model", config), config)
+        dtype = weights_dtype(config)
+        model = load_score_model("model", config, new_head=True, seed=seed, dtype=dtype)
+        super().__init__("model", model, config, world)
+
+    def predict(self, examples: Sequence[Pair]) -> list[tuple[float, float]]:
+        """The chosen and the rejected response's score, for each example."""
+        scores = self.infer([tokens for example in examples for tokens in self._encode(example)])
+        return [(a.item(), b.item()) for a, b in zip(scores[::2], scores[1::2], strict=True)]
+
+    def update(self, batch: Sequence[Weighted[Pair]], lr_scale: float) -> Update:
+        def loss(indices: list[int], scores: Tensor) -> dict[str, Tensor]:
+            chosen, rejected = scores[::2], scores[1::2]
+            weights = scores.new_tensor([batch[index].weight for index in indices])
+            margins = scores.new_tensor([batch[index].example.margin or 0 for index in indices])
+            return {
+                "loss": (weights * preference_loss(chosen, rejected, margins)).sum(),
+                "accuracy": (weights * (chosen > rejected)).sum(),
+            }
+
+        return self.optimize([self._encode(item.example) for item in batch], loss, lr_scale)
+
+    def _encode(self, example: Pair) -> list[Tokens]:
+        return [self.codec.encode(side) for side in example.transcripts]

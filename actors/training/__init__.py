@@ -1,0 +1,1 @@
+"""What every role that trains has in common."""

@@ -1,0 +1,251 @@
+"""DeepSpeed behind a small interface. No other module touches it, or its internals."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed import utils as fragments
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
+from torch import Tensor, nn
+
+from actors.config import TrainerConfig
+from actors.models.placement import default_device, resolve_dtype
+from actors.rendezvous import World
+from actors.training.world import join
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+# This op serves inference only, and compiling it at the first start takes most of a minute.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def weights_dtype(config: TrainerConfig) -> torch.dtype:
+    """ZeRO keeps fp32 copies of half-precision weights. Without it, they stay fp32 and autocast."""
+    return resolve_dtype(config.dtype) if config.zero_stage else torch.float32
+
+
+def deepspeed_config(config: TrainerConfig) -> dict[str, Any]:
+    dtype = resolve_dtype(config.dtype)
+    zero: dict[str, Any] = {"stage": config.zero_stage}
+    if config.zero_stage in (1, 2):
+        zero["reduce_bucket_size"] = 2**25  # The default holds 500M elements, whatever the model.
+    if config.offload != "none":
+        zero["offload_optimizer"] = {"device": "cpu"}
+    if config.offload == "parameters":
+        zero["offload_param"] = {"device": "cpu"}
+    settings: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": config.max_grad_norm,
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,
+        "steps_per_print": 2**62,
+    }
+    if dtype != weights_dtype(config):
+        settings["torch_autocast"] = {"enabled": True, "dtype": str(dtype).removeprefix("torch.")}
+    elif dtype == torch.bfloat16:
+        settings["bf16"] = {"enabled": True, "check_grad_overflow": True}
+    elif dtype == torch.float16:
+        settings["fp16"] = {"enabled": True, "initial_scale_power": 12}
+    return _merged(settings, config.deepspeed)
+
+
+def _merged(base: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    return base | {
+        key: _merged(base.get(key, {}), value) if isinstance(value, dict) else value
+        for key, value in extra.items()
+    }
+
+
+class NonFiniteGradient(ArithmeticError):
+    """The step was refused, and the weights are as they were."""
+
+
+class Engine:
+    """A model and its AdamW optimizer, on one rank. All ranks must make the same calls."""
+
+    def __init__(
+        self, model: nn.Module, groups: list[dict[str, Any]], config: TrainerConfig, world: World
+    ) -> None:
+        """`groups` are the optimizer's parameter groups, each with its peak `lr`."""
+        join(world, config.timeout)
+        self.world = world
+        self.device = default_device()
+        self._stage = config.zero_stage
+        self._scales_loss = resolve_dtype(config.dtype) == torch.float16
+        self._offloads_optimizer = config.offload != "none"
+        settings = deepspeed_config(config)
+        deepspeed.init_distributed(dist.get_backend())
+        if self._stage == 3:
+            # Shards one weight at a time, so the whole model never has to fit on a device.
+            deepspeed.zero.Init(
+                module=model,
+                config_dict_or_path=settings,
+                dtype=weights_dtype(config),
+                remote_device="cpu" if config.offload == "parameters" else None,
+            )
+        else:
+            model.to(self.device)
+        self._adam = torch.optim.AdamW(
+            [group | {"peak_lr": group["lr"]} for group in groups],
+            betas=(config.betas[0], config.betas[1]),
+            eps=config.eps,
+            fused=True,
+        )
+        self._engine, self._optimizer, _, _ = deepspeed.initialize(
+            model=model, optimizer=self._adam, config=settings, dist_init_required=False
+        )
+        self._engine.train()
+        self._asleep = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._engine(*args, **kwargs)
+
+    def backward(self, loss: Tensor) -> None:
+        """Add to the gradient of a loss that is the sum over all ranks and micro-batches."""
+        self._engine.backward(loss * self.world.size, scale_wrt_gas=False)  # Ranks are averaged.
+
+    def step(self, lr_scale: float) -> float:
+        """Apply the gradient, and return its norm: NaN if fp16 overflowed and nothing changed."""
+        for group in self._adam.param_groups:
+            group["lr"] = group["peak_lr"] * lr_scale
+        norm = self._step_plain() if self._stage == 0 else self._step_sharded()
+        if math.isfinite(norm):
+            return norm
+        if self._scales_loss:
+            return math.nan
+        raise NonFiniteGradient
+
+    def _step_sharded(self) -> float:
+        # ZeRO 3 looks for overflow in fp16 only, so the optimizer has to refuse by itself.
+        def refuse(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            if not self.everywhere(math.isfinite(_gradient_sum(optimizer))):
+                raise NonFiniteGradient
+
+        hook = self._adam.register_step_pre_hook(refuse) if self._stage == 3 else None
+        try:
+            self._engine.step()
+        finally:
+            if hook:
+                hook.remove()
+        applied = self._engine.was_step_applied()
+        return float(self._engine.get_global_grad_norm()) if applied else math.nan
+
+    def _step_plain(self) -> float:
+        # Without ZeRO, DeepSpeed neither reports the norm nor looks at it. So the gradients are
+        # reduced here, where it can be seen, and not again inside step().
+        self._engine.allreduce_gradients()
+        gradients = [p.grad for p in self._engine.parameters() if p.grad is not None]
+        scaler = self._engine.torch_autocast_z0_gradscaler
+        norm = float(nn.utils.get_total_norm(gradients)) / (scaler.get_scale() if scaler else 1)
+        if math.isfinite(norm) or self._scales_loss:
+            self._engine.enable_backward_allreduce = False
+            self._engine.step()
+            self._engine.enable_backward_allreduce = True
+        return norm
+
+    def most(self, number: int) -> int:
+        """The largest of the ranks' numbers."""
+        value = torch.tensor(number, device=self.device)
+        dist.all_reduce(value, dist.ReduceOp.MAX)
+        return int(value)
+
+    def everywhere(self, condition: bool) -> bool:
+        return not self.most(int(not condition))
+
+    @contextmanager
+    def gathered(self, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+        """Make ZeRO 3's shards whole, for reading."""
+        with deepspeed.zero.GatheredParameters(list(parameters), enabled=self._stage == 3):
+            yield
+
+    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
+        """A weight or one of its Adam moments: whole, in fp32."""
+        if self._stage == 0:
+            if moment is None:
+                return parameter.detach()
+            state = self._adam.state.get(parameter)
+            return state[moment] if state else torch.zeros_like(parameter)
+        if moment is None:
+            return fragments.safe_get_full_fp32_param(parameter)  # type: ignore[no-any-return]
+        return fragments.safe_get_full_optimizer_state(parameter, moment)  # type: ignore[no-any-return]
+
+    def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
+        """The inverse of `read`. A weight reaches the model at the next `step`."""
+        if self._stage == 0:
+            self.read(parameter, moment).copy_(value)
+            return
+        if self._stage == 3:
+            # DeepSpeed cuts the value into equal shards, and fails if they do not come out even.
+            shards = nn.functional.pad(value.flatten(), (0, -value.numel() % self.world.size))
+            value = shards.view(self.world.size, -1)[self.world.rank]
+            set_weight = fragments.safe_set_local_fp32_param
+            set_moment = fragments.safe_set_local_optimizer_state
+        else:
+            set_weight = fragments.safe_set_full_fp32_param
+            set_moment = fragments.safe_set_full_optimizer_state
+        if moment is None:
+            set_weight(parameter, value)
+        else:
+            set_moment(parameter, value, moment)
+
+    @property
+    def counters(self) -> dict[str, Any]:
+        """The optimizer's state apart from its tensors."""
+        updates = max((int(state["step"]) for state in self._adam.state.values()), default=0)
+        return {"updates": updates, "loss_scale": self._loss_scale_state()}
+
+    @counters.setter
+    def counters(self, counters: dict[str, Any]) -> None:
+        for state in self._adam.state.values():
+            state["step"].fill_(counters["updates"])
+        saved, own = counters["loss_scale"], self._loss_scale_state()
+        if saved.keys() != own.keys() or not saved:
+            return  # The precision or the stage changed, and the scale finds its level again.
+        if self._stage == 0:
+            self._engine.torch_autocast_z0_gradscaler.load_state_dict(saved)
+        else:
+            vars(self._optimizer.loss_scaler).update(saved)
+
+    def _loss_scale_state(self) -> dict[str, Any]:
+        if not self._scales_loss:
+            return {}
+        if self._stage == 0:
+            return dict(self._engine.torch_autocast_z0_gradscaler.state_dict())
+        moving = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+        return {k: v for k, v in vars(self._optimizer.loss_scaler).items() if k in moving}
+
+    def sleep(self) -> None:
+        """Leave the GPU to another role."""
+        if self._asleep:
+            return
+        if self._stage == 0:
+            self._move(torch.device("cpu"))
+        else:
+            on_gpu = [OffloadStateTypeEnum.lp_params] if self._offloads_optimizer else None
+            self._engine.offload_states(include=on_gpu, pin_memory=self.device.type == "cuda")
+        self._asleep = True
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        if not self._asleep:
+            return
+        if self._stage == 0:
+            self._move(self.device)
+        else:
+            self._engine.reload_states()
+        self._asleep = False
+
+    def _move(self, device: torch.device) -> None:
+        self._engine.module.to(device)
+        for state in self._adam.state.values():
+            state.update({key: value.to(device) for key, value in state.items()})
+
+
+def _gradient_sum(optimizer: torch.optim.Optimizer) -> float:
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    return sum(float(p.grad.sum()) for p in parameters if p.grad is not None)

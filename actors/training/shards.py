@@ -1,0 +1,46 @@
+"""A trainer's files in a checkpoint.
+
+Every tensor is stored whole and in fp32, under its parameter's name. Ranks only divide the
+writing, so any number of them, at any ZeRO stage, can read the result. So can `parley export`.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from actors.checksums import file_checksum
+
+
+def write(folder: Path, rank: int, parts: Mapping[str, dict[str, Tensor]]) -> dict[str, str]:
+    """Write one file for each part, durably. Returns each file's checksum by name."""
+    folder.mkdir(exist_ok=True)
+    checksums = {}
+    for part, tensors in parts.items():
+        path = folder / f"{part}-{rank:05}.safetensors"
+        save_file(tensors, path)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        checksums[path.name] = file_checksum(path)
+    return checksums
+
+
+class Part(Mapping[str, Tensor]):
+    """The tensors of one part, from the files of all ranks, read one at a time."""
+
+    def __init__(self, folder: Path, part: str) -> None:
+        files = [safe_open(path, "pt") for path in sorted(folder.glob(f"{part}-*.safetensors"))]
+        self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor: Tensor = self._files[name].get_tensor(name)
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)

@@ -1,0 +1,168 @@
+"""One rank of a role that trains. A role adds its encoding and its loss."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from actors.batches import Update
+from actors.bridge import Floats, Tokens
+from actors.config import TrainerConfig
+from actors.errors import InputError, RunError
+from actors.models.batching import micro_batches
+from actors.models.placement import resolve_dtype
+from actors.ragged import split
+from actors.rendezvous import World
+from actors.training import shards
+from actors.training.engine import MOMENTS, Engine, NonFiniteGradient
+
+Loss = Callable[[list[int], Any], Mapping[str, Tensor]]
+"""From a micro-batch's example indices and the model's output to weighted sums, by name.
+The one named "loss" is minimised."""
+
+# ZeRO needs the same number of passes on every rank, so a rank that has run out runs this.
+_FILLER = [Tokens(np.zeros(2, np.int32), 1, np.zeros(1, np.int32))]
+
+
+class Trainer:
+    def __init__(
+        self,
+        role: str,
+        model: Any,
+        config: TrainerConfig,
+        world: World,
+        head_lr: float | None = None,
+    ) -> None:
+        self.role = role
+        self.model = model
+        self.config = config
+        self.engine = Engine(model, _parameter_groups(model, config, head_lr), config, world)
+        self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._saving: Future[dict[str, str]] | None = None
+        model.probe(self.engine)
+
+    def precision(self) -> str:
+        """What `dtype` comes to on this device."""
+        names = ("fp32", "bf16", "fp16")
+        return next(n for n in names if resolve_dtype(n) == resolve_dtype(self.config.dtype))
+
+    def infer(self, sequences: Sequence[Tokens]) -> list[Floats]:
+        """The model's output at each sequence's reads."""
+        outputs: dict[int, Floats] = {}
+        with torch.no_grad():
+            for indices, batch in self._lockstep([[tokens] for tokens in sequences]):
+                output = _first(self.engine(batch))
+                reads = [len(tokens.reads) for tokens in batch]
+                outputs.update(zip(indices, split(output, reads), strict=False))
+        return [outputs[index] for index in range(len(sequences))]
+
+    def optimize(
+        self, examples: Sequence[Sequence[Tokens]], loss: Loss, lr_scale: float, **options: Any
+    ) -> Update:
+        """Take one optimizer step. The sequences of an example share a micro-batch."""
+        sums: defaultdict[str, float] = defaultdict(float)
+        outputs: dict[int, Floats] = {}
+        for indices, batch in self._lockstep(examples):
+            output = self.engine(batch, **options)
+            if not indices:
+                self.engine.backward(_first(output).sum() * 0)
+                continue
+            terms = loss(indices, output)
+            self.engine.backward(terms["loss"])
+            for name, term in terms.items():
+                sums[name] += term.item()
+            reads = [sum(len(tokens.reads) for tokens in examples[index]) for index in indices]
+            outputs.update(zip(indices, split(_first(output), reads), strict=True))
+        try:
+            grad_norm = self.engine.step(lr_scale)
+        except NonFiniteGradient:
+            raise RunError(
+                f"{self.role}: the gradient is not finite, so the update was refused. "
+                f"Lower {self.role}.lr, or clip the rewards."
+            ) from None
+        return Update(dict(sums), grad_norm, [outputs[index] for index in range(len(examples))])
+
+    def _lockstep(
+        self, examples: Sequence[Sequence[Tokens]]
+    ) -> Iterator[tuple[list[int], list[Tokens]]]:
+        """Micro-batches as (example indices, their sequences), equally many on all ranks."""
+        stand_ins = [example[0] if len(example) == 1 else _joined(example) for example in examples]
+        plan = micro_batches(stand_ins, self.config.micro_batch_tokens)
+        count = self.engine.most(len(plan))
+        for indices in plan + [[]] * (count - len(plan)):
+            yield indices, [tokens for index in indices for tokens in examples[index]] or _FILLER
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Copy the state, start writing it in the background, and return what is not a tensor."""
+        counters, world = self.engine.counters, self.engine.world
+        kinds = [None, *MOMENTS] if counters["updates"] else [None]
+        parts: dict[str, dict[str, Tensor]] = {kind or "weights": {} for kind in kinds}
+        for index, (name, parameter) in enumerate(self._trained.items()):
+            for kind in kinds:
+                whole = self.engine.read(parameter, kind)
+                if index % world.size == world.rank:
+                    parts[kind or "weights"][name] = whole.to("cpu", copy=True).contiguous()
+        self._saving = self._writer.submit(shards.write, folder, world.rank, parts)
+        return counters | {"dtype": self.precision()}
+
+    def saved(self) -> dict[str, str] | None:
+        """The checksums of the last `save`'s files, or None while they are being written."""
+        assert self._saving is not None
+        if not self._saving.done():
+            return None
+        if error := self._saving.exception():
+            raise RunError(f"{self.role}: could not write its checkpoint: {error}")
+        return self._saving.result()
+
+    def load(self, folder: Path, counters: dict[str, Any]) -> None:
+        weights = shards.Part(folder, "weights")
+        if odd := sorted(weights.keys() ^ self._trained.keys()):
+            raise InputError(
+                f"{self.role}: the checkpoint and the model disagree about {len(odd)} trained "
+                f"tensors, such as {odd[0]}. Use the config that the run began with."
+            )
+        for name, parameter in self._trained.items():
+            self.engine.write(parameter, weights[name].to(self.engine.device))
+        # A step of size zero publishes the weights to every rank, and makes room for the moments.
+        self.engine.backward(_first(self.engine(_FILLER)).sum() * 0)
+        self.engine.step(lr_scale=0)
+        for moment in MOMENTS:
+            part = shards.Part(folder, moment)
+            for name, parameter in self._trained.items():
+                value = part[name] if counters["updates"] else torch.zeros_like(weights[name])
+                self.engine.write(parameter, value.to(self.engine.device), moment)
+        self.engine.counters = counters
+
+    def sleep(self) -> None:
+        self.engine.sleep()
+
+    def wake(self) -> None:
+        self.engine.wake()
+
+
+def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output
+
+
+def _joined(sequences: Sequence[Tokens]) -> Tokens:
+    ids = np.concatenate([tokens.ids for tokens in sequences])
+    return Tokens(ids, 0, sequences[0].reads)
+
+
+def _parameter_groups(
+    model: Any, config: TrainerConfig, head_lr: float | None
+) -> list[dict[str, Any]]:
+    head = set(model.head.parameters()) if head_lr is not None else set()
+    groups: dict[tuple[float | None, float], list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            lr = head_lr if parameter in head else config.lr
+            decay = config.weight_decay if parameter.ndim > 1 else 0.0
+            groups.setdefault((lr, decay), []).append(parameter)
+    return [{"params": ps, "lr": lr, "weight_decay": decay} for (lr, decay), ps in groups.items()]

@@ -1,0 +1,75 @@
+"""An engine's side of a weight sync."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from actors.models.placement import default_device
+from actors.rendezvous import open_store
+from actors.weights import bucket
+from actors.weights.channel import Channel, attach
+from actors.weights.plug import Plug, SyncFailed
+
+
+class Receiver:
+    """Turns the stream into a plain model's tensors.
+
+    Adapters are merged here, always onto an untouched copy of the base in host memory. So a LoRA
+    sync carries the adapters alone, and rounding does not build up from one to the next.
+    """
+
+    def __init__(self) -> None:
+        self._channel: Channel | None = None
+        self._base: dict[str, Tensor] = {}
+
+    def connect(self, plug: Plug, member: int) -> None:
+        window = attach(plug.window) if plug.window else None
+        self._channel = Channel(open_store(plug.address, plug.timeout), plug, member, window)
+
+    def tensors(self, version: int) -> Iterator[bucket.Named]:
+        """All tensors of that version. Raises SyncFailed unless each arrived intact."""
+        try:
+            yield from self._merged(version)
+        except RuntimeError as error:
+            self._channel = None
+            raise SyncFailed(f"receiving failed: {error}") from None
+        except SyncFailed:
+            self._channel = None
+            raise
+
+    def _merged(self, version: int) -> Iterator[bucket.Named]:
+        if self._channel is None:
+            raise SyncFailed("no channel to the trainer is open")
+        manifest = self._channel.hear()
+        if manifest["version"] != version:
+            raise SyncFailed(f"expected version {version}, but {manifest['version']} came")
+        adapters = manifest["adapters"]
+        factors: dict[str, Tensor] = {}
+        missing = set(manifest["names"])
+
+        def merge(name: str, base: Tensor) -> Tensor:
+            scale, transposed = adapters[name]
+            delta = factors[f"{name}/b"].float() @ factors[f"{name}/a"].float() * scale
+            return (base.to(delta.device) + (delta.T if transposed else delta)).to(base.dtype)
+
+        for name, tensor in self._arrivals(self._channel):
+            missing.discard(name)
+            if name.rpartition("/")[0] in adapters:
+                factors[name] = tensor
+            elif adapters:
+                self._base[name] = tensor.to("cpu", copy=True)
+            else:
+                yield name, tensor
+        if missing:
+            raise SyncFailed(f"{len(missing)} tensors never came, such as {min(missing)}")
+        # vLLM reloads a layer whole, so those without an adapter are handed over again too.
+        for name, base in self._base.items():
+            yield name, merge(name, base) if name in adapters else base.to(default_device())
+
+    @staticmethod
+    def _arrivals(channel: Channel) -> Iterator[bucket.Named]:
+        while label := channel.hear():
+            data = torch.empty(label["size"], dtype=torch.uint8, device=default_device())
+            channel.carry(data)
+            yield from bucket.unpack(label, data)

@@ -1,0 +1,11 @@
+"""REINFORCE++ (Hu, 2025): the reward still to come, whitened over the whole step."""
+
+from collections.abc import Sequence
+
+from actors.bridge import Floats
+from orchestrator.algorithm.config import AlgorithmConfig
+from orchestrator.algorithm.episodes import Episode, discounted, whitened
+
+
+def estimate(episodes: Sequence[Episode], config: AlgorithmConfig) -> list[Floats]:
+    return whitened(discounted([episode.rewards for episode in episodes], config.gamma))

@@ -1,0 +1,21 @@
+"""The KL penalty: its place in the reward, and the control of its weight."""
+
+import numpy as np
+
+from actors.bridge import Floats
+from orchestrator.algorithm.config import AlgorithmConfig
+
+
+def token_rewards(reward: float, log_ratios: Floats, kl_coef: float) -> Floats:
+    """[actions] Each action pays for its own log-ratio, and the last one earns the reward."""
+    rewards = log_ratios * np.float32(-kl_coef)
+    rewards[-1] += reward
+    return rewards
+
+
+def adapted(kl_coef: float, kl: float, samples: int, config: AlgorithmConfig) -> float:
+    """The next step's weight, by the proportional controller of Ziegler et al. (2019)."""
+    if config.kl_target is None:
+        return kl_coef
+    error = min(max(kl / config.kl_target - 1, -0.2), 0.2)
+    return kl_coef * (1 + error * min(samples / config.kl_horizon, 1))

@@ -1,0 +1,106 @@
+"""What the preflight found, which is also what a run starts from."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from actors.bridge import Vocabulary
+from actors.config import ModelConfig, TrainerConfig
+from actors.errors import InputError
+from actors.models.preflight import parameter_count
+from actors.models.source import ModelSource
+from orchestrator.check.identity import model_identity
+from orchestrator.check.memory import estimate_gib
+from orchestrator.config.schema import STAGES, JobConfig, TrainConfig
+from orchestrator.data import Examples
+
+
+@dataclass
+class RoleFindings:
+    model: str
+    vocabulary: Vocabulary
+    parameters: int
+    gib: float
+    """Estimated memory of one worker."""
+    crossing: str = ""
+    longest_prompt: int | None = None
+
+
+@dataclass
+class Findings:
+    config: JobConfig
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    roles: dict[str, RoleFindings] = field(default_factory=dict)
+    identity: dict[str, Any] = field(default_factory=dict)
+    """What must stay the same for as long as the run does, by config key."""
+    train: Examples[Any] | None = None
+    held_out: Examples[Any] | None = None
+    max_prompt_tokens: int = 0
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Note a problem and carry on, so that the user hears of all of them at once."""
+        try:
+            yield
+        except InputError as error:
+            self.add_problems(str(error))
+
+    def add_problems(self, *problems: str) -> None:
+        self.problems += [problem for problem in problems if problem not in self.problems]
+
+    def add_model(self, role: str, config: ModelConfig) -> Vocabulary:
+        added = getattr(config, "add_tokens", [])
+        vocabulary = Vocabulary.load(role, config, add_tokens=added)
+        source = ModelSource.resolve(role, config)
+        parameters = parameter_count(source)
+        gib = estimate_gib(config, source.config, parameters)
+        self.roles[role] = RoleFindings(config.model, vocabulary, parameters, gib)
+        prefix = "" if role == "model" else f"{role}."
+        self.identity[f"{prefix}model"] = model_identity(source)
+        self.identity[f"{prefix}model's tokenizer"] = vocabulary.fingerprint
+        if isinstance(config, TrainerConfig):
+            self.identity[f"{prefix}lora"] = config.lora and asdict(config.lora)
+        return vocabulary
+
+    @property
+    def stage(self) -> str:
+        return next(name for name, schema in STAGES.items() if isinstance(self.config, schema))
+
+    def provenance(self) -> dict[str, Any]:
+        """The part of a checkpoint's manifest that says what was trained, and on what."""
+        trained = self.config.policy if isinstance(self.config, TrainConfig) else self.config
+        assert isinstance(trained, TrainerConfig) and self.train is not None
+        role = "model" if trained is self.config else "policy"
+        local = Path(trained.model).expanduser()
+        model = {
+            "model": str(local.absolute()) if local.exists() else str(trained.model),
+            "template": trained.template and self.roles[role].vocabulary.tokenizer.chat_template,
+            "trust_remote_code": trained.trust_remote_code,
+            "lora": trained.lora and asdict(trained.lora),
+            "add_tokens": getattr(trained, "add_tokens", []),
+        }
+        identity, data = self.identity, self.train.digest()
+        return {"stage": self.stage, "model": model, "identity": identity, "data": data}
+
+    def compare(self, manifest: Mapping[str, Any]) -> None:
+        """Add what stands against resuming from a checkpoint with this manifest."""
+        advice = "Put it back, or choose another run.dir."
+        if manifest["stage"] != self.stage:
+            self.add_problems(
+                f"run.dir: it holds a `parley {manifest['stage']}` run. Choose another."
+            )
+            return
+        for key, before in manifest["identity"].items():
+            if (now := self.identity.get(key, before)) != before:
+                self.add_problems(
+                    f"{key}: the run began with {before}, and now has {now}. {advice}"
+                )
+        assert self.train is not None
+        if manifest["data"] != self.train.digest():
+            self.warnings.append(
+                f"data.train has changed since step {manifest['step']}. "
+                "The run goes on from that step's position in the new data."
+            )

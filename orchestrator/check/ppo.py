@@ -1,0 +1,113 @@
+"""The preflight of a PPO run."""
+
+import importlib.util
+from functools import partial
+
+from actors.bridge import CriticCodec, PolicyCodec, ReferenceCodec, ScorerCodec
+from actors.bridge.codec import Codec
+from actors.config import ModelConfig
+from actors.errors import InputError
+from actors.rewards import rewarder_class
+from orchestrator.check.findings import Findings
+from orchestrator.check.prompts import check_prompts
+from orchestrator.cluster.job import job_id
+from orchestrator.config.schema import TrainConfig
+from orchestrator.data import load_prompts
+
+_USUAL_PROMPT_LIMIT = 8192  # An engine reserves memory by the limit, so it should not be vast.
+
+
+def check_ppo(config: TrainConfig) -> Findings:
+    findings = Findings(config)
+    findings.identity["the use of a critic (algorithm.advantage)"] = config.algorithm.needs_critic
+    codecs = role_codecs(findings, config)
+    if "policy" in codecs:
+        with findings.collecting():
+            findings.max_prompt_tokens = _prompt_budget(config, codecs["policy"].vocabulary.context)
+    for key, target in (("train", "train"), ("eval", "held_out")):
+        if (source := getattr(config.data, key)) is None:
+            continue
+        rows = None
+        with findings.collecting():
+            rows = load_prompts(source, config.data.prompt_key, f"data.{key}")
+            if findings.max_prompt_tokens:
+                rows = check_prompts(findings, f"data.{key}", rows, codecs, config.data)
+        setattr(findings, target, rows)
+        for name, rewarder in config.rewards.items():
+            columns = None if rows is None else rows.columns
+            findings.add_problems(*rewarder_class(rewarder.kind).check(name, rewarder, columns))
+    _check_contexts(findings, config, codecs)
+    embedded = config.run.address is None and job_id() is None
+    wanted = config.rollout.engine == "vllm" or config.rollout.tensor_parallel > 1
+    if wanted and embedded and not importlib.util.find_spec("vllm"):
+        findings.add_problems("rollout.engine: vLLM is not installed. Install Parley's vllm extra.")
+    return findings
+
+
+def role_codecs(findings: Findings, config: TrainConfig) -> dict[str, Codec]:
+    """The codec of each role that has a tokenizer, and whose tokenizer suits the role."""
+    codecs: dict[str, Codec] = {}
+    fingerprint = None
+    for role, settings in config.roles().items():
+        if not isinstance(settings, ModelConfig):
+            continue
+        with findings.collecting():
+            vocabulary = findings.add_model(role, settings)
+            if role == "policy":
+                fingerprint = vocabulary.fingerprint
+            make = {
+                "policy": partial(PolicyCodec, rollout=config.rollout),
+                "critic": partial(CriticCodec, max_new_tokens=config.rollout.max_new_tokens),
+                "reference": partial(
+                    ReferenceCodec, policy_fingerprint=fingerprint or vocabulary.fingerprint
+                ),
+            }.get(role, ScorerCodec)
+            codecs[role] = make(vocabulary, settings)
+            shares = vocabulary.fingerprint == fingerprint and not role.startswith("rewards.")
+            crossing = "samples" if role == "policy" else "shares ids" if shares else "by text"
+            findings.roles[role].crossing = crossing
+            if role == "reference" and fingerprint and not shares:
+                _require_k1(config)
+    return codecs
+
+
+def _require_k1(config: TrainConfig) -> None:
+    if config.algorithm.kl_estimator != "k1":
+        raise InputError(
+            f"algorithm.kl_estimator: {config.algorithm.kl_estimator} compares token with token, "
+            "and the reference has another vocabulary. Use k1."
+        )
+
+
+def _prompt_budget(config: TrainConfig, context: int) -> int:
+    new, stated = config.rollout.max_new_tokens, config.data.max_prompt_tokens
+    if new + (stated or 1) > context:
+        prompt = f" and data.max_prompt_tokens={stated}" if stated else " and a prompt"
+        raise InputError(
+            f"rollout.max_new_tokens: {new} tokens{prompt} do not fit the policy's context of "
+            f"{context}. Lower it."
+        )
+    return stated or min(context - new, _USUAL_PROMPT_LIMIT)
+
+
+def _check_contexts(findings: Findings, config: TrainConfig, codecs: dict[str, Codec]) -> None:
+    new = config.rollout.max_new_tokens
+    for role, codec in codecs.items():
+        context = codec.vocabulary.context
+        if role == "policy":
+            continue
+        prompt = min(findings.roles[role].longest_prompt or 0, findings.max_prompt_tokens)
+        room = context - new
+        if isinstance(codec, CriticCodec) and "policy" in codecs:
+            room = codec.prompt_budget(codecs["policy"].vocabulary.fingerprint)
+        if new >= context:
+            choice = getattr(config.roles()[role], "on_overflow", "fail")
+            findings.warnings.append(
+                f"{role}: a response of {new} tokens may not fit its context of {context}, "
+                f"and then {role}.on_overflow={choice} applies."
+            )
+        elif prompt > room:
+            findings.warnings.append(
+                f"{role}: prompts reach {prompt} tokens, and it has room for about {room}. "
+                "Their oldest text is cut for this role."
+            )

@@ -1,0 +1,76 @@
+"""The preflight of supervised fine-tuning and of reward training."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from actors.batches import Demonstration, Pair
+from actors.bridge import ContextOverflow, ScorerCodec, SupervisedCodec
+from actors.errors import InputError
+from orchestrator.check.findings import Findings
+from orchestrator.check.rows import some
+from orchestrator.config.schema import RmConfig, SupervisedConfig
+from orchestrator.data import Examples, load_demonstrations, load_pairs
+
+Flaw = Callable[[Any], str | None]
+
+
+def check_supervised(config: SupervisedConfig) -> Findings:
+    findings, data = Findings(config), config.data
+    pairs = isinstance(config, RmConfig)
+    flaw: Flaw | None = None
+    with findings.collecting():
+        vocabulary = findings.add_model("model", config)
+        if pairs:
+            flaw = partial(_pair_flaw, ScorerCodec(vocabulary, config))
+        else:
+            flaw = partial(_demonstration_flaw, SupervisedCodec(vocabulary, config))
+
+    def usable(source: Any, key: str) -> Examples[Any] | None:
+        with findings.collecting():
+            examples = (load_pairs if pairs else load_demonstrations)(source, data.prompt_key, key)
+            return _without_flawed(findings, key, examples, flaw) if flaw else None
+        return None
+
+    findings.train = usable(data.train, "data.train")
+    if data.eval is not None:
+        findings.held_out = usable(data.eval, "data.eval")
+    elif data.holdout and findings.train:
+        findings.train, findings.held_out = findings.train.split(data.holdout, config.run.seed)
+    return findings
+
+
+def _without_flawed(
+    findings: Findings, key: str, examples: Examples[Any], flaw: Flaw
+) -> Examples[Any]:
+    skipped: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    for position, example in enumerate(examples):
+        try:
+            reason = flaw(example)
+        except ContextOverflow:
+            reason = "a response does not fit the model's context"
+        except InputError as error:
+            raise InputError(f"{error} (first in {example.row.name})") from None
+        if reason:
+            skipped[reason][position] = example.row.name
+    for reason, rows in skipped.items():
+        findings.warnings.append(
+            f"{key}: {len(rows)} of {len(examples)} rows are skipped, because {reason}: "
+            f"{some(list(rows.values()))}"
+        )
+    if not (kept := examples.without(p for rows in skipped.values() for p in rows)):
+        raise InputError(f"{key}: no row is left to use, because {' or '.join(skipped)}")
+    return kept
+
+
+def _pair_flaw(codec: ScorerCodec, pair: Pair) -> str | None:
+    chosen, rejected = (codec.encode(side).ids for side in pair.transcripts)
+    return "the model sees the two sides as equal" if np.array_equal(chosen, rejected) else None
+
+
+def _demonstration_flaw(codec: SupervisedCodec, example: Demonstration) -> str | None:
+    tokens = codec.encode(example.row.prompt, example.response)
+    return None if len(tokens.reads) else "the response has no tokens"

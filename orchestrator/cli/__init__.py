@@ -1,0 +1,37 @@
+"""The `parley` command. Each command imports what it needs, so that `--help` is instant."""
+
+import os
+import sys
+
+import typer
+
+from actors.errors import InputError, ParleyError
+from orchestrator.cli import jobs, local
+
+app = typer.Typer(
+    help="PPO for language models, where any model can play any role.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # They would show local variables, and so secrets.
+)
+app.add_typer(local.app)
+app.add_typer(jobs.app)
+
+_QUIET = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def main() -> None:
+    from orchestrator import terminal
+
+    os.environ.update(_QUIET | dict(os.environ))
+    try:
+        app(prog_name="parley")
+    except (ParleyError, OSError) as error:
+        terminal.say(terminal.console(stderr=True), f"error: {error}", "red")
+        sys.exit(2 if isinstance(error, InputError) else 1)

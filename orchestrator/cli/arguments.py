@@ -1,0 +1,11 @@
+"""Arguments that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+Config = Annotated[str, typer.Argument(help="A YAML file, or a built-in recipe's name.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as run.steps=10."),
+]

@@ -1,0 +1,138 @@
+"""Commands that do their work in this process."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from actors.errors import InputError
+from orchestrator import terminal
+from orchestrator.cli.arguments import Config, Overrides
+
+app = typer.Typer()
+
+
+@app.command()
+def train(config: Config, overrides: Overrides = None) -> None:
+    """Run PPO. The same command again resumes the run."""
+    _launch("train", config, overrides)
+
+
+@app.command()
+def sft(config: Config, overrides: Overrides = None) -> None:
+    """Fine-tune a model on demonstrations."""
+    _launch("sft", config, overrides)
+
+
+@app.command()
+def rm(config: Config, overrides: Overrides = None) -> None:
+    """Train a reward model on preference pairs."""
+    _launch("rm", config, overrides)
+
+
+def _launch(stage: str, source: str, overrides: list[str] | None) -> None:
+    from orchestrator.config.loader import load
+    from orchestrator.config.schema import STAGES
+
+    config = load(STAGES[stage], source, overrides or ())
+
+    from orchestrator.launch import launch
+
+    if signal := launch(config):
+        raise typer.Exit(128 + signal)
+
+
+@app.command()
+def check(
+    config: Config,
+    overrides: Overrides = None,
+    stage: Annotated[str, typer.Option(help="train, sft or rm.")] = "train",
+) -> None:
+    """Find a config's problems without loading weights, and show the placement."""
+    from orchestrator import check as preflight
+    from orchestrator.check.summary import show
+    from orchestrator.config.loader import load
+    from orchestrator.config.schema import schema_of
+
+    findings = preflight.check(load(schema_of(stage), config, overrides or ()))
+    console = terminal.console()
+    show(console, findings)
+    for warning in findings.warnings:
+        terminal.say(console, f"warning: {warning}", "yellow")
+    if findings.problems:
+        raise InputError.listing(findings.problems)
+    terminal.say(console, "No problems found.", "green")
+
+
+@app.command()
+def bridge(
+    config: Config,
+    text: Annotated[str, typer.Option(help="The response to show.")],
+    overrides: Overrides = None,
+    prompt: Annotated[str, typer.Option(help="The prompt before it.")] = "",
+) -> None:
+    """Show how a text crosses to each role, token by token."""
+    from orchestrator.check.crossing import show_crossing
+    from orchestrator.config.loader import load
+    from orchestrator.config.schema import TrainConfig
+
+    show_crossing(terminal.console(), load(TrainConfig, config, overrides or ()), prompt, text)
+
+
+@app.command()
+def score(
+    config: Config,
+    file: Annotated[str, typer.Argument(help="Rows with a prompt and a response.")],
+    overrides: Overrides = None,
+) -> None:
+    """Try the rewarders on a file, and print a line of JSON for each row."""
+    from orchestrator.config.loader import load
+    from orchestrator.config.schema import RewardsConfig
+    from orchestrator.rewarding.score import score_file
+
+    score_file(load(RewardsConfig, config, overrides or ()).rewards, file, sys.stdout)
+
+
+@app.command()
+def serve(
+    config: Config,
+    overrides: Overrides = None,
+    host: Annotated[
+        str, typer.Option(help="Beyond loopback, PARLEY_SERVE_TOKEN must be set.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 5000,
+) -> None:
+    """Offer the rewarders over HTTP."""
+    from orchestrator.config.loader import load
+    from orchestrator.config.schema import RewardsConfig
+    from orchestrator.rewarding.serve import serve as run_server
+
+    run_server(load(RewardsConfig, config, overrides or ()).rewards, host, port)
+
+
+@app.command()
+def export(
+    run_dir: Path,
+    to: Annotated[Path, typer.Option(help="A new or empty folder.")],
+    step: Annotated[int | None, typer.Option(help="Default: the latest checkpoint.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="The best one by evaluation.")] = False,
+    adapter: Annotated[bool, typer.Option("--adapter", help="LoRA: do not merge.")] = False,
+    base: Annotated[str | None, typer.Option(help="The initial model, if it has moved.")] = None,
+) -> None:
+    """Turn a checkpoint into a plain Hugging Face folder. Needs no cluster."""
+    from orchestrator.run.export import export_run
+
+    exported = export_run(run_dir, to, step, best, adapter, base)
+    terminal.say(terminal.console(), f"The model of step {exported} is in {to}")
+
+
+@app.command()
+def report(
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...")],
+    to: Annotated[Path | None, typer.Option(help="Default: RUN_DIR/report.html.")] = None,
+) -> None:
+    """Write one self-contained page about a run, or about several side by side."""
+    from orchestrator.report import write_report
+
+    terminal.say(terminal.console(), f"The report is in {write_report(run_dirs, to)}")

@@ -1,0 +1,1 @@
+"""Typed configs: their classes, and reading them from YAML and the command line."""

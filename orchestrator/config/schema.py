@@ -1,0 +1,183 @@
+"""The configs that commands take, composed from the roles' own sections."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from actors.config import (
+    CriticConfig,
+    PolicyConfig,
+    ReferenceConfig,
+    RolloutConfig,
+    TrainerConfig,
+    WorkersConfig,
+)
+from actors.errors import InputError
+from actors.rewards import RewarderConfig
+from actors.settings import REQUIRED, Section, bounded
+from orchestrator.algorithm.config import AlgorithmConfig
+from orchestrator.data import DataConfig, ExampleConfig
+
+
+@dataclass(kw_only=True)
+class RunConfig(Section):
+    """The run as a whole."""
+
+    dir: str = REQUIRED
+    """The run folder. Every node that trains must see it."""
+    steps: int = bounded(100, at_least=1)
+    """The last step. Raise it to extend a finished run."""
+    seed: int = bounded(0, at_least=0, at_most=2**32 - 1)
+    """Decides data order, sampling and new weights."""
+    address: str | None = None
+    """A Ray cluster to join. Null: the one that runs this job, or else an embedded one."""
+    max_retries: int = bounded(3, at_least=0)
+    """Recoveries in a row that may fail before the run does."""
+    wait_for_nodes: float | None = bounded(None, at_least=0)
+    """Seconds to wait for room on the cluster. Null: 600 if it autoscales, and else none."""
+    logged_samples: int = bounded(64, at_least=0)
+    """Most samples of one step that go to `samples.jsonl`."""
+    loggers: list[str] = field(default_factory=list)
+    """Also send the metrics to `tensorboard` or `wandb`."""
+
+    def problems(self) -> Iterator[str]:
+        for name in sorted(set(self.loggers) - {"tensorboard", "wandb"}):
+            yield f"loggers: {name!r} is neither tensorboard nor wandb"
+
+
+@dataclass(kw_only=True)
+class CheckpointConfig(Section):
+    """Resumable state. A run also saves when it ends, is stopped, or resizes a trainer."""
+
+    every: int = bounded(10, at_least=0)
+    """Steps between checkpoints. 0: none on the way."""
+    keep: int = bounded(2, at_least=1)
+    """How many of the newest stay. The best one by evaluation stays as well."""
+
+
+@dataclass(kw_only=True)
+class EvalConfig(Section):
+    """Evaluation on held-out data: before the first step, on the way, and after the last."""
+
+    every: int = bounded(10, at_least=1)
+    """Steps between evaluations."""
+    rows: int = bounded(256, at_least=1)
+    """Most rows to use. They are the same ones each time."""
+
+
+@dataclass(kw_only=True)
+class JobConfig(Section):
+    """What every stage has."""
+
+    run: RunConfig = field(default_factory=RunConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+
+    def roles(self) -> dict[str, WorkersConfig]:
+        """The roles that start workers, by name."""
+        raise NotImplementedError
+
+
+@dataclass(kw_only=True)
+class RewardsConfig(Section):
+    """What `score` and `serve` need."""
+
+    rewards: dict[str, RewarderConfig] = field(default_factory=dict)
+
+    def problems(self) -> Iterator[str]:
+        if not self.rewards:
+            yield "rewards: there is none. Add one, such as {mine: {kind: model, model: NAME}}"
+        for name in self.rewards:
+            if not name.replace("-", "_").isidentifier() or name in _METRIC_NAMES:
+                taken = ", ".join(_METRIC_NAMES)
+                yield f"rewards.{name}: a name has letters, digits, - and _, and is none of {taken}"
+
+
+_METRIC_NAMES = ("mean", "std", "dropped", "unscored")
+
+
+@dataclass(kw_only=True)
+class TrainConfig(JobConfig, RewardsConfig):
+    """A PPO run."""
+
+    data: DataConfig = field(default_factory=DataConfig)
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+
+    def __post_init__(self) -> None:
+        """A role that stands for the policy's model reads text as the policy does."""
+        for role in (self.reference, self.critic):
+            if role.model is None:
+                role.model = self.policy.model
+                for key in _TEXT_SETTINGS:
+                    if getattr(role, key) == getattr(PolicyConfig, key):
+                        setattr(role, key, getattr(self.policy, key))
+
+    def roles(self) -> dict[str, WorkersConfig]:
+        roles: dict[str, WorkersConfig] = {"rollout": self.rollout, "policy": self.policy}
+        if self.algorithm.kl_coef and not self.reference.share_policy:
+            roles["reference"] = self.reference
+        if self.algorithm.needs_critic:
+            roles["critic"] = self.critic
+        return roles | {f"rewards.{name}": each for name, each in self.rewards.items()}
+
+    def problems(self) -> Iterator[str]:
+        yield from RewardsConfig.problems(self)
+        algorithm, data = self.algorithm, self.data
+        if algorithm.compares_samples and data.samples_per_prompt < 2:
+            yield (
+                f"data.samples_per_prompt: {algorithm.advantage} compares the samples of a "
+                "prompt with each other, so it needs at least 2"
+            )
+        if algorithm.minibatches > (samples := data.prompts_per_step * data.samples_per_prompt):
+            yield f"algorithm.minibatches: {algorithm.minibatches} is more than the {samples} samples"
+        if self.reference.share_policy and not self.policy.lora:
+            yield "reference.share_policy: only policy.lora leaves the initial weights in place"
+        if self.reference.share_policy and self.reference.model != self.policy.model:
+            yield "reference.share_policy: the reference is then the policy's model. Unset its own"
+        if self.rollout.ignore_eos and algorithm.unfinished_penalty and not self.rollout.stop:
+            yield "algorithm.unfinished_penalty: with rollout.ignore_eos no response can finish"
+
+
+_TEXT_SETTINGS = ("template", "terminator", "system_messages", "max_length", "trust_remote_code")
+
+
+@dataclass(kw_only=True)
+class SupervisedConfig(JobConfig, TrainerConfig):
+    """A stage with one model, whose settings stand at the top level."""
+
+    data: ExampleConfig = field(default_factory=ExampleConfig)
+    lr: float = bounded(1e-5, at_least=0)
+    """Peak learning rate."""
+
+    def roles(self) -> dict[str, WorkersConfig]:
+        return {"model": self}
+
+
+@dataclass(kw_only=True)
+class SftConfig(SupervisedConfig):
+    """Supervised fine-tuning."""
+
+    add_tokens: list[str] = field(default_factory=list)
+    """New tokens. The tokenizer and the embedding grow together."""
+
+
+@dataclass(kw_only=True)
+class RmConfig(SupervisedConfig):
+    """Reward-model training."""
+
+    margin: float = bounded(0.0, at_least=0)
+    """By how much the chosen response should win, for pairs without a `margin` column."""
+    center: bool = True
+    """Store the mean score with the model, for PPO to subtract."""
+
+
+STAGES: dict[str, type[JobConfig]] = {"train": TrainConfig, "sft": SftConfig, "rm": RmConfig}
+
+
+def schema_of(stage: str) -> type[JobConfig]:
+    if stage not in STAGES:
+        raise InputError(f"there is no stage {stage!r}. The stages are {', '.join(STAGES)}")
+    return STAGES[stage]

@@ -1,0 +1,69 @@
+"""From a config to a finished run."""
+
+import asyncio
+
+from actors.errors import InputError
+from orchestrator.check import Findings, check
+from orchestrator.cluster.connect import connect
+from orchestrator.config.schema import JobConfig, SftConfig, SupervisedConfig, TrainConfig
+from orchestrator.run import sizes
+from orchestrator.run.checkpoints import Checkpoint, Checkpoints
+from orchestrator.run.folder import RunFolder
+from orchestrator.run.journal import Journal
+from orchestrator.run.signals import Signals
+
+
+def launch(config: JobConfig) -> int | None:
+    """Run, or resume, any stage. Returns the number of the signal that stopped it, if one did."""
+    signals = Signals()
+    signals.install()
+    findings = check(config)
+    _refuse(findings)
+    with RunFolder.open(config.run.dir) as folder:
+        checkpoint = Checkpoints(folder.path).latest(
+            lambda damage: findings.warnings.append(f"{damage}. Trying the checkpoint before it.")
+        )
+        if checkpoint:
+            findings.compare(checkpoint.manifest)
+            _refuse(findings)
+        journal = Journal(folder, config)
+        with journal.opened():
+            for warning in findings.warnings:
+                journal.warn(warning, warning)
+            with connect(config.run.address):
+                signals.install()
+                asyncio.run(run(findings, journal, signals, checkpoint))
+    return signals.received
+
+
+async def run(
+    findings: Findings, journal: Journal, signals: Signals, checkpoint: Checkpoint | None
+) -> None:
+    # These import Ray, which has to wait until `connect` has prepared its settings.
+    from orchestrator import supervised
+    from orchestrator.cluster.fleet import Fleet
+    from orchestrator.loop import PPO
+    from orchestrator.ppo.roles import cast
+    from orchestrator.run.runner import Runner
+    from orchestrator.run.stage import Stage
+
+    config = findings.config
+    stage: Stage
+    workers = sizes.recall(journal.folder, config)
+    if isinstance(config, TrainConfig):
+        fleet = Fleet(cast(config, findings), workers, config.run, journal)
+        stage = PPO(config, findings, fleet, journal)
+    else:
+        assert isinstance(config, SupervisedConfig)
+        fleet = Fleet(supervised.cast(config), workers, config.run, journal)
+        kind = supervised.Sft if isinstance(config, SftConfig) else supervised.RewardTraining
+        stage = kind(config, findings, fleet, journal)
+    try:
+        await Runner(findings, stage, fleet, journal, signals).run(checkpoint)
+    finally:
+        fleet.stop()
+
+
+def _refuse(findings: Findings) -> None:
+    if findings.problems:
+        raise InputError.listing(findings.problems)

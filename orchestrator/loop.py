@@ -1,0 +1,127 @@
+"""PPO. `step` is the whole algorithm; workers, failures and checkpoints are dealt with elsewhere."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator.algorithm import advantages, kl, minibatches, seeds
+from orchestrator.check.findings import Findings
+from orchestrator.cluster.fleet import Fleet
+from orchestrator.cluster.tasks import both
+from orchestrator.config.schema import TrainConfig
+from orchestrator.ppo import evidence
+from orchestrator.ppo.experience import Batch
+from orchestrator.ppo.flight import Flight
+from orchestrator.ppo.pipeline import Pipeline
+from orchestrator.ppo.roles import Roles
+from orchestrator.rewarding.mix import RewardMix
+from orchestrator.run.journal import Journal
+from orchestrator.run.stage import Outcome
+
+
+class PPO:
+    def __init__(
+        self, config: TrainConfig, findings: Findings, fleet: Fleet, journal: Journal
+    ) -> None:
+        assert findings.train is not None
+        self.config = config
+        self.journal = journal
+        self.held_out = findings.held_out
+        self.mix = RewardMix(config.rewards, config.algorithm.unfinished_penalty)
+        self.roles = Roles(config, fleet, self.mix)
+        self.pipeline = Pipeline(config, findings.train, self.roles)
+        self.kl_coef = config.algorithm.kl_coef
+        self.kl = 0.0
+
+    async def step(self, step: int) -> Outcome:
+        algorithm, roles, phase = self.config.algorithm, self.roles, self.journal.timeline.phase
+        with phase("sync"):
+            await roles.engines.sync(version=step - 1)
+        with phase("generate"):
+            flight = await self.pipeline.take(step)
+        with phase("score"):
+            batch, metrics, records = await self._score(flight, training=True)
+        if not batch:
+            self.journal.warn("all dropped", f"step {step} dropped every sample, so nothing trains")
+            await self.pipeline.settle()
+            return Outcome(metrics, records)
+
+        with phase("train"):
+            staleness = step - 1 - batch[0].sample.version
+            exact = staleness == 0 and await roles.policy_is_fp32()
+            learns = step > algorithm.critic_warmup_steps
+            random = seeds.generator(self.config.run.seed, seeds.Purpose.MINIBATCHES, step)
+            updates = list(minibatches.deal(batch.lengths, algorithm, random))
+            # One update supplies its own old log-probs, and an exact sampler those of the penalty.
+            if len(updates) > 1 or not learns or (algorithm.kl_is_reward and not exact):
+                batch = batch.with_old_logprobs(await roles.logprobs(batch.transcripts))
+
+            estimated = advantages.estimate(batch.episodes(self.kl_coef, algorithm), algorithm)
+            for_policy = batch.for_policy(estimated, algorithm, exact)
+            for_critic = batch.for_critic(estimated)
+            policy, critic = await both(
+                roles.train_policy(for_policy, updates if learns else [], step, self.kl_coef),
+                roles.train_critic(for_critic, updates, step),
+            )
+            await self.pipeline.settle()
+
+        logprobs = batch.old_logprobs or policy.outputs
+        gap = evidence.logprob_gap(batch, logprobs, exact, algorithm, self.journal.warn)
+        metrics |= {"rollout/logprob_gap": gap, "rollout/staleness": staleness}
+        metrics |= {**policy.metrics, **critic.metrics, **evidence.explained_variance(for_critic)}
+        if algorithm.kl_coef:
+            self.kl = batch.kl(logprobs)
+            metrics |= {"kl": self.kl, "kl/coef": self.kl_coef}
+            self.kl_coef = kl.adapted(self.kl_coef, self.kl, len(batch), algorithm)
+        return Outcome(metrics, records)
+
+    async def evaluate(self, step: int) -> tuple[float, Mapping[str, float]]:
+        assert self.held_out is not None
+        rows = self.held_out.batch(1, min(self.config.eval.rows, len(self.held_out)), 0, True)
+        batch, found, _ = await self._score(self.pipeline.held_out(rows, step), training=False)
+        names = {f"reward/{name}": f"eval/reward/{name}" for name in self.config.rewards}
+        names = {"reward/mean": "eval/reward", **names, "response/length": "eval/length"}
+        metrics = {new: found[old] for old, new in names.items() if old in found}
+        if batch and self.config.algorithm.kl_coef:
+            metrics["eval/kl"] = batch.kl([each.logprobs for each in batch])
+        return metrics.get("eval/reward", -math.inf), metrics
+
+    async def _score(
+        self, flight: Flight, training: bool
+    ) -> tuple[Batch, dict[str, float], list[dict[str, Any]]]:
+        """The samples that no role dropped; and the metrics and log records of all."""
+        samples = await flight.samples()
+        transcripts = [sample.transcript for sample in samples]
+        valuing = self.roles.values(transcripts) if training else asyncio.sleep(0)
+        verdicts, values = await both(flight.verdicts(), valuing)
+        rewards = self.mix.combine(transcripts, verdicts.scores, update=training)
+        batch = Batch.of(samples, flight.prompts, rewards.total, values, verdicts.reference)
+        metrics = evidence.sample_metrics(samples, rewards, values, verdicts.reference)
+        metrics["response/dropped"] = len(samples) - len(batch)
+        records = evidence.sample_records(samples, rewards, self.config.run.logged_samples)
+        return batch, metrics, records
+
+    @property
+    def done(self) -> str | None:
+        budget = self.config.algorithm.kl_budget
+        if budget and self.kl > budget:
+            return f"The KL reached {self.kl:.3g}, which is past algorithm.kl_budget={budget:g}."
+        return None
+
+    async def state(self) -> dict[str, Any]:
+        return {
+            "kl": self.kl,
+            "kl_coef": self.kl_coef,
+            "reward_statistics": self.mix.state(),
+            "in_flight": self.pipeline.state(),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        algorithm = self.config.algorithm
+        self.kl = state.get("kl", 0.0)
+        adapted = state.get("kl_coef") if algorithm.kl_target else None
+        self.kl_coef = adapted or algorithm.kl_coef
+        self.mix.restore(state.get("reward_statistics", {}))
+        self.roles.engines.forget()
+        self.pipeline.restore(state.get("in_flight"))

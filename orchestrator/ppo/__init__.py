@@ -1,0 +1,1 @@
+"""What the PPO step in `orchestrator.loop` is written in."""

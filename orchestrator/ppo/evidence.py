@@ -1,0 +1,88 @@
+"""What a step can show of itself: the check of sampler against trainer, and the metrics."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from actors.batches import CriticExample, ReferenceLogprobs, Sample, Values
+from actors.bridge import Floats
+from actors.errors import RunError
+from orchestrator.algorithm.config import AlgorithmConfig
+from orchestrator.ppo.experience import Batch
+from orchestrator.rewarding.mix import Rewards
+
+_EXACT_LIMIT, _NOISY_LIMIT = 1e-3, 0.1
+
+
+def logprob_gap(
+    batch: Batch,
+    trainer: Sequence[Floats],
+    exact: bool,
+    config: AlgorithmConfig,
+    warn: Callable[[str, str], None],
+) -> float:
+    """The mean absolute gap. Where the two must agree `exact`ly, a large one proves a fault."""
+    sampler = np.concatenate([each.sample.logprobs for each in batch])
+    gap = float(np.abs(sampler - np.concatenate(trainer)).mean())
+    limit = config.max_logprob_gap or (_EXACT_LIMIT if exact else _NOISY_LIMIT)
+    found = f"the sampler's log-probs differ from the trainer's by {gap:.3g}, above {limit:g}"
+    if not math.isfinite(gap) or (exact and gap > limit):
+        raise RunError(
+            f"rollout: {found}, so the engine is not running the policy that trains. Check "
+            "rollout.engine_args, or try rollout.engine=transformers."
+        )
+    if gap > limit:
+        warn(
+            "logprob gap",
+            f"{found}. Half precision or stale samples can do that, and so can a fault. Try "
+            "policy.dtype=fp32 with algorithm.max_staleness=0, or raise algorithm.max_logprob_gap.",
+        )
+    return gap
+
+
+def explained_variance(examples: Sequence[CriticExample]) -> dict[str, float]:
+    if not examples:
+        return {}
+    returns = np.concatenate([example.returns for example in examples])
+    errors = returns - np.concatenate([example.old_values for example in examples])
+    spread = float(returns.var())
+    return {"critic/explained_variance": 1 - float(errors.var()) / spread if spread else math.nan}
+
+
+def sample_metrics(
+    samples: Sequence[Sample],
+    rewards: Rewards,
+    values: Sequence[Values] | None,
+    reference: Sequence[ReferenceLogprobs] | None,
+) -> dict[str, float]:
+    actions = sum(len(sample.logprobs) for sample in samples)
+    cut = sum(sample.transcript.finish == "length" for sample in samples)
+    metrics = rewards.metrics | {
+        "response/length": actions / len(samples),
+        "response/truncated": cut / len(samples),
+    }
+    for role, results in (("policy", samples), ("critic", values), ("reference", reference)):
+        counts: Counter[str] = Counter()
+        for result in results or ():
+            counts.update(result.counts)
+        metrics |= {f"bridge/{role}/{key}": float(count) for key, count in counts.items()}
+    metrics["bridge/noncanonical"] = metrics.pop("bridge/policy/noncanonical") / len(samples)
+    for key in [key for key in metrics if key.endswith("/response_tokens")]:
+        metrics[key.removesuffix("response_tokens") + "inflation"] = metrics.pop(key) / actions
+    return metrics
+
+
+def sample_records(samples: Sequence[Sample], rewards: Rewards, most: int) -> list[dict[str, Any]]:
+    """Up to `most`, spread evenly over the batch."""
+    return [
+        {
+            "prompt": samples[index].transcript.row.prompt,
+            "response": samples[index].transcript.text,
+            "reward": rewards.total[index],
+            "rewards": rewards.parts[index],
+        }
+        for index in np.linspace(0, len(samples) - 1, min(most, len(samples))).round().astype(int)
+    ]

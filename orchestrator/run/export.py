@@ -1,0 +1,60 @@
+"""Choosing a checkpoint to turn into a plain Hugging Face folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from actors.config import LoraConfig, TrainerConfig
+from actors.errors import InputError
+from actors.export import Export, export_checkpoint
+from orchestrator import terminal
+from orchestrator.run.checkpoints import Checkpoint, Checkpoints
+
+
+def describe_export(checkpoint: Checkpoint) -> Export:
+    manifest = checkpoint.manifest
+    model = dict(manifest["model"])
+    role = "policy" if manifest["stage"] == "train" else "model"
+    add_tokens, lora = model.pop("add_tokens"), model.pop("lora")
+    dtype = manifest["trainers"][role]["dtype"]
+    config = TrainerConfig(**model, lora=lora and LoraConfig(**lora), dtype=dtype)
+    return Export(
+        role=role,
+        weights=checkpoint.path / role,
+        config=config,
+        add_tokens=add_tokens,
+        scores=manifest["stage"] == "rm",
+        offset=checkpoint.state.get("offset"),
+    )
+
+
+def export_run(
+    run_dir: Path, to: Path, step: int | None, best: bool, adapter: bool, base: str | None
+) -> int:
+    """Returns the step that was exported."""
+    if to.exists() and (to.is_file() or any(to.iterdir())):
+        raise InputError(f"--to: {to} is not an empty folder. Choose another, or remove it.")
+    checkpoint = _choose(Checkpoints(run_dir), step, best)
+    export = replace(describe_export(checkpoint), merge=not adapter)
+    if base:
+        export.config.model = base
+    export_checkpoint(export, to)
+    return checkpoint.step
+
+
+def _choose(checkpoints: Checkpoints, step: int | None, best: bool) -> Checkpoint:
+    if step is None:
+        errors = terminal.console(stderr=True)
+        latest = checkpoints.latest(lambda damage: terminal.say(errors, f"warning: {damage}"))
+        if latest is None:
+            raise InputError(f"{checkpoints.path} holds no checkpoint. Is this a run folder?")
+        if not best:
+            return latest
+        if not latest.manifest["best"]:
+            raise InputError("--best: this run was not evaluated. That needs data.eval.")
+        step = latest.manifest["best"]["step"]
+    elif best:
+        raise InputError("--best and --step each choose a checkpoint. Give one of them.")
+    if step not in checkpoints.steps():
+        have = ", ".join(map(str, checkpoints.steps())) or "none"
+        raise InputError(f"there is no checkpoint of step {step}. {checkpoints.path} has: {have}")
+    return Checkpoint.open(checkpoints.folder(step))

@@ -1,0 +1,81 @@
+"""The run folder: one run at a time, and files that a kill cannot leave half written."""
+
+import fcntl
+import json
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from actors.errors import InputError
+
+_LOCK = ".lock"
+_BY_STEP = ("metrics.jsonl", "samples.jsonl", "evals.jsonl")
+_WRITTEN = (*_BY_STEP, "config.yaml", "checkpoints", "policy", "model", "trace.json")
+
+
+class RunFolder:
+    def __init__(self, path: Path, token: str) -> None:
+        self.path = path
+        self.mark = (path / ".mark", token)
+        """A file and its content, by which a worker tells that it sees this very folder."""
+
+    @classmethod
+    @contextmanager
+    def open(cls, name: str) -> Iterator[Self]:
+        """The lock is the kernel's, so it goes when the process does, however that ends."""
+        path = Path(name).expanduser().absolute()
+        taken = [entry for entry in _WRITTEN if (path / entry).exists()]
+        if taken and not {".mark", _LOCK} & {p.name for p in path.iterdir()} and not _is_run(path):
+            raise InputError(
+                f"run.dir: {path} is not a run folder, and a run would overwrite its {taken[0]}. "
+                "Choose another folder."
+            )
+        try:
+            (path / "logs").mkdir(parents=True, exist_ok=True)
+            lock = (path / _LOCK).open("a")
+        except OSError as error:
+            raise InputError(f"run.dir: cannot write to {path}: {error.strerror}") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"run.dir: another run is using {path}. Stop it, or choose another folder."
+                ) from None
+            folder = cls(path, secrets.token_hex(8))
+            folder.write(".mark", folder.mark[1])
+            yield folder
+
+    def write(self, name: str, text: str) -> None:
+        partial = self.path / f"{name}.partial"
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(self.path / name)
+
+    def read(self, name: str, default: Any) -> Any:
+        path = self.path / name
+        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else default
+
+    def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        if lines := "".join(json.dumps(record, allow_nan=False) + "\n" for record in records):
+            with (self.path / name).open("a", encoding="utf-8") as file:
+                file.write(lines)
+
+    def rewind(self, step: int) -> None:
+        """Remove what was recorded after `step`, and any line that a kill cut short."""
+        for path in (self.path / name for name in _BY_STEP):
+            if path.exists():
+                kept = 0
+                with path.open("rb") as file:
+                    for line in file:
+                        if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                            break
+                        kept += len(line)
+                os.truncate(path, kept)
+
+
+def _is_run(path: Path) -> bool:
+    """A copy of a run folder may have lost its hidden files."""
+    return any(path.glob("checkpoints/step-*/manifest.json"))

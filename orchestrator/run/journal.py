@@ -1,0 +1,104 @@
+"""Everything that a run tells: to its folder, to the terminal and to the loggers."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from orchestrator import terminal
+from orchestrator.config.loader import dump, plain
+from orchestrator.config.schema import JobConfig
+from orchestrator.run.folder import RunFolder
+from orchestrator.run.health import Health
+from orchestrator.run.loggers import open_loggers
+from orchestrator.run.timeline import Timeline
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, config: JobConfig) -> None:
+        self.folder = folder
+        self.logs = folder.path / "logs"
+        self.timeline = Timeline(folder.path / "trace.json")
+        self.step = 0
+        """The last one that is finished."""
+        self._config = config
+        self._console = terminal.console()
+        self._bar = terminal.StepBar(self._console, config.run.steps)
+        self._health = Health(plain(config))
+        self._workers: dict[str, list[dict[str, Any]]] = {}
+        self._said: set[str] = set()
+        self._sent: dict[str, int] = {}
+        self._loggers = open_loggers(config.run.loggers, folder.path, plain(config))
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        self.folder.write("config.yaml", dump(self._config))
+        handler = logging.FileHandler(self.logs / "driver.log")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
+        logging.root.addHandler(handler)
+        try:
+            with closing(self._loggers), self._bar.shown():
+                yield
+        finally:
+            logging.root.removeHandler(handler)
+            self.folder.write("workers.json", "[]\n")
+
+    def note(self, text: str) -> None:
+        """Said once, however often a role restarts."""
+        if text not in self._said:
+            self._said.add(text)
+            terminal.say(self._console, text)
+
+    def warn(self, kind: str, text: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            terminal.say(self._console, f"warning: {text}", "yellow")
+
+    def event(self, kind: str, role: str | None, message: str, began: float) -> None:
+        """A recovery, resize or resume that started at the monotonic time `began`."""
+        seconds = round(time.monotonic() - began, 2)
+        record = {"step": self.step, "kind": kind, "role": role, "message": message}
+        self.folder.append("events.jsonl", [record | {"seconds": seconds}])
+        terminal.say(self._console, f"{kind}: {message} ({seconds:.1f} s)", "cyan")
+
+    def workers_changed(self, role: str, processes: Sequence[Any]) -> None:
+        self._workers[role] = [
+            {"role": role, "rank": rank, "node": process.host, "pid": process.pid}
+            for rank, process in enumerate(processes)
+        ]
+        everyone = [worker for workers in self._workers.values() for worker in workers]
+        self.folder.write("workers.json", json.dumps(everyone, indent=1) + "\n")
+
+    def rewind(self, step: int | None) -> None:
+        """Back to the end of `step`, or with None to before the first evaluation."""
+        self.step = step or 0
+        self.folder.rewind(-1 if step is None else step)
+        self.timeline.drain()
+        self._bar.rewind(self.step)
+
+    def stepped(
+        self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]
+    ) -> None:
+        self.step = step
+        self.folder.append("samples.jsonl", ({"step": step, **sample} for sample in samples))
+        record = self._record("metrics.jsonl", step, metrics)
+        self._bar.advance(step, record)
+        for warning in self._health.observe(record):
+            self.warn(warning.kind, warning.message)
+
+    def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._record("evals.jsonl", step, metrics)
+        shown = "  ".join(f"{k.removeprefix('eval/')} {v:.3f}" for k, v in metrics.items())
+        terminal.say(self._console, f"held out, after step {step}:  {shown}")
+
+    def _record(self, name: str, step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
+        finite = {key: float(value) for key, value in metrics.items() if math.isfinite(value)}
+        record = {"step": step, **dict.fromkeys(metrics), **finite}
+        self.folder.append(name, [record])
+        if step > self._sent.get(name, -1):  # A logger cannot take back a step that is redone.
+            self._sent[name] = step
+            self._loggers.log(step, finite)
+        return record

@@ -1,0 +1,25 @@
+"""Role sizes that `parley scale` set, which outlast the job."""
+
+import json
+from collections.abc import Mapping
+
+from orchestrator.config.schema import JobConfig
+from orchestrator.run.folder import RunFolder
+
+
+def remember(folder: RunFolder, config: JobConfig, sizes: Mapping[str, int]) -> None:
+    scaled = {
+        name: {"configured": role.workers, "workers": sizes[name]}
+        for name, role in config.roles().items()
+        if sizes[name] != role.workers
+    }
+    folder.write("scale.json", json.dumps(scaled, indent=1) + "\n")
+
+
+def recall(folder: RunFolder, config: JobConfig) -> dict[str, int]:
+    """Each role's size. Where the config has changed since the scaling, the config wins."""
+    sizes = {name: role.workers for name, role in config.roles().items()}
+    for name, scaled in folder.read("scale.json", {}).items():
+        if sizes.get(name) == scaled["configured"]:
+            sizes[name] = scaled["workers"]
+    return sizes

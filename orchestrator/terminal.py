@@ -1,0 +1,56 @@
+"""What the user sees. Text from users and models is shown, and never interpreted."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_HEADLINES = {"reward/mean": "reward", "kl": "KL", "loss": "loss", "accuracy": "accuracy"}
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def say(to: Console, text: str, style: str | None = None) -> None:
+    to.print(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style=style, soft_wrap=True)
+
+
+class StepBar:
+    """A progress bar on a terminal, and a line for each step anywhere else."""
+
+    def __init__(self, to: Console, steps: int) -> None:
+        self._console = to
+        self._steps = steps
+        self._progress = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(),
+            console=to,
+            disable=not to.is_terminal,
+            refresh_per_second=1,
+            speed_estimate_period=3600,
+        )
+        self._task = self._progress.add_task("starting workers", total=steps)
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        with self._progress:
+            yield
+
+    def rewind(self, step: int) -> None:
+        self._progress.reset(self._task, completed=step)
+
+    def advance(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        shown = ((label, metrics.get(key)) for key, label in _HEADLINES.items())
+        text = "  ".join(f"{label} {value:.3f}" for label, value in shown if value is not None)
+        self._progress.update(self._task, completed=step, description=text)
+        if not self._console.is_terminal:
+            seconds = metrics["time/step"] or 0.0
+            left = round(seconds * (self._steps - step))
+            timing = f"{seconds:.1f} s, {left // 60}:{left % 60:02} left"
+            say(self._console, f"step {step}/{self._steps}  {text}  ({timing})")

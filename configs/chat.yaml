@@ -1,0 +1,16 @@
+# A chat model learns to answer cheerfully. Its prompts have system messages and earlier turns,
+# and neither the critic nor the reward model shares its vocabulary or its template.
+run: {dir: runs/chat, steps: 20}
+data: {train: data/conversations.jsonl, prompts_per_step: 8}
+policy: {model: HuggingFaceTB/SmolLM2-135M-Instruct, lr: 3.0e-5, group: all}
+rollout: {max_new_tokens: 16, group: all}
+reference: {group: all}
+critic: {model: EleutherAI/pythia-70m, lr: 1.0e-5, group: all}
+rewards:
+  sentiment:
+    kind: model
+    model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+    label: POSITIVE
+    group: all
+algorithm: {kl_coef: 0.02}
+checkpoint: {every: 20, keep: 1}

@@ -1,16 +1,17 @@
 """Where the members of a process group find each other."""
 
+import ipaddress
+import os
 import socket
+import tempfile
 from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from torch.distributed import TCPStore
+    from torch.distributed import Store
 
-
-class Address(NamedTuple):
-    host: str
-    port: int
+Address = str
+"""Of a store: "host:port", or a path."""
 
 
 class World(NamedTuple):
@@ -21,26 +22,35 @@ class World(NamedTuple):
     address: Address | None = None
 
 
-def serve_store(host: str, timeout: float) -> tuple["TCPStore", Address]:
-    """Serve a key-value store on a free port of `host`, for as long as the caller keeps it.
+def serve_store(host: str, timeout: float) -> tuple[object, Address]:
+    """Serve a key-value store from `host`, for as long as the caller keeps the first result."""
+    if ipaddress.ip_address(host).is_loopback:
+        # Everyone is on this machine, and torch's TCP store would ask a name server about it.
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        return file, f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
-    Left to itself, torch listens on every interface, and picking a port for it would be a race.
-    """
     from torch.distributed import TCPStore
 
+    # Left to itself, torch listens on every interface, and picking a port for it would be a race.
     listener = socket.create_server((host, 0))
-    address = Address(host, listener.getsockname()[1])
+    port = listener.getsockname()[1]
     store = TCPStore(
-        *address,
+        host,
+        port,
         is_master=True,
         timeout=timedelta(seconds=timeout),
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    return store, address
+    return store, f"{host}:{port}"
 
 
-def open_store(address: Address, timeout: float) -> "TCPStore":
-    from torch.distributed import TCPStore
+def open_store(address: Address, timeout: float) -> "Store":
+    from torch.distributed import FileStore, TCPStore
 
-    return TCPStore(*address, timeout=timedelta(seconds=timeout))
+    if address.startswith("/"):
+        store = FileStore(address)
+        store.set_timeout(timedelta(seconds=timeout))
+        return store
+    host, _, port = address.rpartition(":")
+    return TCPStore(host, int(port), timeout=timedelta(seconds=timeout))

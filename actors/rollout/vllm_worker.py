@@ -18,7 +18,6 @@ from vllm.model_executor.model_loader.reload import (
     initialize_layerwise_reload,
 )
 
-from actors.rendezvous import Address
 from actors.weights.plug import Plug, SyncFailed
 from actors.weights.receiver import Receiver
 
@@ -47,7 +46,7 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
 
     def init_transfer_engine(self, init_info: Members) -> None:
         fields, member = init_info.members[get_tensor_model_parallel_rank()]
-        self._receiver.connect(Plug(**fields | {"address": Address(*fields["address"])}), member)
+        self._receiver.connect(Plug(**fields), member)
 
     def start_weight_update(self) -> None:
         self.failure = None
@@ -84,7 +83,7 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
                 module.quant_method.process_weights_after_loading(module)
 
     def shutdown(self) -> None:
-        self._receiver = Receiver()
+        self._receiver.close()
 
 
 WeightTransferEngineFactory.register_engine("parley", Transfer)

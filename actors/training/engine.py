@@ -100,6 +100,7 @@ class Engine:
             model=model, optimizer=self._adam, config=settings, dist_init_required=False
         )
         self._engine.train()
+        self._linked = False
         self._asleep = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -133,6 +134,11 @@ class Engine:
             if hook:
                 hook.remove()
         applied = self._engine.was_step_applied()
+        if applied and self._stage < 3 and not self._linked:
+            # ZeRO 1 and 2 look for the moments once, after only the first group has stepped.
+            self._optimizer._hp_optimizer_states_linked = False
+            self._optimizer._lazy_init_hp_params_optimizer_state()
+            self._linked = True
         return float(self._engine.get_global_grad_norm()) if applied else math.nan
 
     def _step_plain(self) -> float:

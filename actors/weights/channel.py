@@ -1,13 +1,14 @@
-"""A one-way line from a trainer rank to engines: small notes by a store, bytes by a transport.
+"""A one-way line from a trainer rank to engines. Every operation has a time-out.
 
-The transport is a collective broadcast, on NCCL between GPUs and on gloo between CPUs. NCCL
-refuses two members on one GPU, so there the bytes pass through memory that both have mapped.
+Notes go by plain sockets, which also tell at once when the other side has died. Bytes go by a
+collective broadcast: NCCL between GPUs, and gloo between CPUs. NCCL refuses two members on one
+GPU, so there the bytes pass through a window of memory that both processes have mapped.
 """
 
 import json
-import pickle
+import secrets
+import socket
 from datetime import timedelta
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,83 +16,134 @@ import torch.distributed as dist
 from torch import Tensor
 
 from actors.models.placement import default_device
+from actors.rendezvous import open_store, serve_store
 from actors.weights.plug import Plug
+from actors.weights.window import attach, copy, share
+
+BROKEN = (RuntimeError, OSError)
+"""What a channel raises when a member is gone or late."""
 
 
-class Channel:
-    """One member's end. Member 0 sends, and every operation has a time-out."""
+class Outlet:
+    """The sender's end."""
 
-    def __init__(self, store: dist.Store, plug: Plug, member: int, window: Tensor | None) -> None:
-        self._store = store
-        self._plug = plug
-        self._member = member
-        self._window = window
-        self._notes = 0
+    def __init__(self, host: str, receivers: int, timeout: float, window_bytes: int = 0) -> None:
+        self._listener = socket.create_server((host, 0), backlog=receivers + 8)
+        self._listener.settimeout(timeout)
+        self._store, address = serve_store(host, timeout)
+        self._lines: list[_Line] = []
+        self._group: Any = None
+        self._window = handle = None
+        if window_bytes:
+            self._window = torch.empty(window_bytes, dtype=torch.uint8, device=default_device())
+            handle = share(self._window)
+        port = self._listener.getsockname()[1]
+        self.plug = Plug(host, port, secrets.token_hex(16), address, receivers, timeout, handle)
 
     def tell(self, note: Any) -> None:
-        self._store.set(self._next_key(), json.dumps(note))
-
-    def hear(self) -> Any:
-        key = self._next_key()
-        note = json.loads(self._store.get(key))
-        # The last to read a note removes it, or the store would grow with every step.
-        if self._store.add(f"{key}/read", 1) == self._plug.receivers:
-            self._store.delete_key(key)
-            self._store.delete_key(f"{key}/read")
-        return note
+        while len(self._lines) < self.plug.receivers:
+            line = _Line(self._listener.accept()[0], self.plug.timeout)
+            if line.greets(self.plug.password):
+                self._lines.append(line)
+        for line in self._lines:
+            line.say(note)
 
     def carry(self, data: Tensor) -> None:
-        """Fill each receiver's `data` with the sender's. It is flat, and of bytes."""
+        """Send a flat tensor of bytes, whose size a note has announced."""
         if self._window is None:
-            self._group.broadcast(data, 0).wait(timedelta(seconds=self._plug.timeout))
+            # A collective waits out its time for a member that is gone, so each reports first.
+            for line in self._lines:
+                line.hear()
+            self._group = self._group or _join(self.plug, 0)
+            _broadcast(self._group, data, self.plug.timeout)
             return
         for chunk in data.split(len(self._window)):
-            window = self._window[: len(chunk)]
-            if self._member == 0:
-                _copy(window, chunk)
-                self.tell("filled")
-                self._store.wait(["emptied"])
-                self._store.delete_key("emptied")
-            else:
-                self.hear()
-                _copy(chunk, window)
-                self._store.set("emptied", "")
+            copy(self._window[: len(chunk)], chunk)
+            self._lines[0].say("filled")
+            self._lines[0].hear()
 
-    def _next_key(self) -> str:
-        self._notes += 1
-        return f"note/{self._notes}"
-
-    @cached_property
-    def _group(self) -> Any:
-        """Built by hand, because trainer and engine each have a default group of their own."""
-        store, size = dist.PrefixStore("group", self._store), self._plug.receivers + 1
-        if default_device().type == "cuda":
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = timedelta(seconds=self._plug.timeout)
-            return dist.ProcessGroupNCCL(store, self._member, size, options)
-        timeout = timedelta(seconds=self._plug.timeout)
-        return dist.ProcessGroupGloo(store, self._member, size, timeout)
+    def close(self) -> None:
+        """Wakes the receivers that are still waiting."""
+        for each in (*self._lines, self._listener):
+            each.close()
+        _leave(self._group)
+        self._group = None
 
 
-def _copy(target: Tensor, source: Tensor) -> None:
-    target.copy_(source)
-    if target.is_cuda:
-        torch.cuda.synchronize()  # The other process shares the memory, but not the stream.
+class Inlet:
+    """The end of the receiver that is `member`, from 1."""
+
+    def __init__(self, plug: Plug, member: int) -> None:
+        self._plug = plug
+        self._member = member
+        self._window = attach(plug.window) if plug.window else None
+        self._group: Any = None
+        self._line = _Line(socket.create_connection((plug.host, plug.port), 30), plug.timeout)
+        self._line.say(plug.password)
+
+    def hear(self) -> Any:
+        return self._line.hear()
+
+    def fetch(self, size: int) -> Tensor:
+        data = torch.empty(size, dtype=torch.uint8, device=default_device())
+        if self._window is None:
+            self._line.say("ready")
+            self._group = self._group or _join(self._plug, self._member)
+            _broadcast(self._group, data, self._plug.timeout)
+            return data
+        for chunk in data.split(len(self._window)):
+            self._line.hear()
+            copy(chunk, self._window[: len(chunk)])
+            self._line.say("emptied")
+        return data
+
+    def close(self) -> None:
+        self._line.close()
+        _leave(self._group)
+        self._group = None
 
 
-def share(window: Tensor) -> bytes:
-    """A handle by which another process on this device maps the tensor: CUDA IPC on a GPU."""
-    storage = window.untyped_storage()
-    handle = storage._share_cuda_()[1:] if window.is_cuda else storage._share_filename_cpu_()
-    return pickle.dumps(handle)
+class _Line:
+    """JSON, one value on each line."""
+
+    def __init__(self, connection: socket.socket, timeout: float) -> None:
+        connection.settimeout(timeout)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection = connection
+        self._reader = connection.makefile("rb")
+
+    def say(self, note: Any) -> None:
+        self._connection.sendall(json.dumps(note).encode() + b"\n")
+
+    def hear(self) -> Any:
+        if not (line := self._reader.readline()).endswith(b"\n"):
+            raise ConnectionError("the other side has gone")
+        return json.loads(line)
+
+    def greets(self, password: str) -> bool:
+        expected = json.dumps(password).encode() + b"\n"
+        return secrets.compare_digest(self._reader.readline(len(expected)), expected)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._connection.close()
 
 
-def attach(handle: bytes) -> Tensor:
-    device = default_device()
-    if device.type == "cuda":
-        # The sender knows this GPU by another index, so the handle leaves it out.
-        index = torch.cuda.current_device()
-        storage = torch.UntypedStorage._new_shared_cuda(index, *pickle.loads(handle))
-    else:
-        storage = torch.UntypedStorage._new_shared_filename_cpu(*pickle.loads(handle))
-    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+def _join(plug: Plug, member: int) -> Any:
+    """Built by hand, because trainer and engine each have a default group of their own."""
+    store, size = open_store(plug.store, plug.timeout), plug.receivers + 1
+    timeout = timedelta(seconds=plug.timeout)
+    if default_device().type == "cpu":
+        return dist.ProcessGroupGloo(store, member, size, timeout)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, member, size, options)
+
+
+def _broadcast(group: Any, data: Tensor, timeout: float) -> None:
+    group.broadcast(data, 0).wait(timedelta(seconds=timeout))
+
+
+def _leave(group: Any) -> None:
+    if group is not None and default_device().type == "cuda":
+        group.abort()  # An orderly shutdown would wait for members that may be dead.

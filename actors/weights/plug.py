@@ -9,7 +9,10 @@ from actors.rendezvous import Address
 class Plug:
     """Everything that a receiver needs to join a channel."""
 
-    address: Address
+    host: str
+    port: int
+    password: str
+    store: Address
     receivers: int
     timeout: float
     window: bytes | None = None

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from actors.models.placement import default_device
-from actors.rendezvous import open_store
 from actors.weights import bucket
-from actors.weights.channel import Channel, attach
+from actors.weights.channel import BROKEN, Inlet
 from actors.weights.plug import Plug, SyncFailed
 
 
@@ -20,23 +18,28 @@ class Receiver:
     """
 
     def __init__(self) -> None:
-        self._channel: Channel | None = None
+        self._channel: Inlet | None = None
         self._base: dict[str, Tensor] = {}
 
     def connect(self, plug: Plug, member: int) -> None:
-        window = attach(plug.window) if plug.window else None
-        self._channel = Channel(open_store(plug.address, plug.timeout), plug, member, window)
+        self.close()
+        try:
+            self._channel = Inlet(plug, member)
+        except BROKEN as error:
+            raise SyncFailed(f"connecting failed: {error!r}") from None
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = None
 
     def tensors(self, version: int) -> Iterator[bucket.Named]:
         """All tensors of that version. Raises SyncFailed unless each arrived intact."""
         try:
             yield from self._merged(version)
-        except RuntimeError as error:
-            self._channel = None
+        except (*BROKEN, SyncFailed) as error:
+            self.close()
             raise SyncFailed(f"receiving failed: {error}") from None
-        except SyncFailed:
-            self._channel = None
-            raise
 
     def _merged(self, version: int) -> Iterator[bucket.Named]:
         if self._channel is None:
@@ -68,8 +71,6 @@ class Receiver:
             yield name, merge(name, base) if name in adapters else base.to(default_device())
 
     @staticmethod
-    def _arrivals(channel: Channel) -> Iterator[bucket.Named]:
+    def _arrivals(channel: Inlet) -> Iterator[bucket.Named]:
         while label := channel.hear():
-            data = torch.empty(label["size"], dtype=torch.uint8, device=default_device())
-            channel.carry(data)
-            yield from bucket.unpack(label, data)
+            yield from bucket.unpack(label, channel.fetch(label["size"]))

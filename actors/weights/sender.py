@@ -5,14 +5,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from actors.config import RolloutConfig
 from actors.models.lora import adapters, plain_tensors
 from actors.models.placement import default_device
-from actors.rendezvous import serve_store
 from actors.weights import bucket
-from actors.weights.channel import Channel, share
+from actors.weights.channel import BROKEN, Outlet
 from actors.weights.plug import Plug, SyncFailed
 
 Gather = Callable[[Sequence[nn.Parameter]], AbstractContextManager[None]]
@@ -28,7 +27,7 @@ class Sender:
         self._dtype = dtype
         self._timeout = config.sync_timeout
         self._bucket_bytes = max(int(config.bucket_mb * 2**20), 1)
-        self._channels: list[Channel] = []
+        self._outlets: list[Outlet] = []
         self._base = plain_tensors(model)
         self._adapters = {
             adapter.target: (adapter.scale, adapter.transposed) for adapter in adapters(model)
@@ -41,48 +40,47 @@ class Sender:
 
     def open(self, host: str, broadcast_to: int, on_this_device: int) -> list[Plug]:
         """Replace the channels: one for each receiver on this device, then one for the rest."""
-        self._channels = []
-        plugs = []
-        for shared in [True] * on_this_device + [False] * (broadcast_to > 0):
-            store, address = serve_store(host, self._timeout)
-            window = None
-            plug = Plug(address, broadcast_to, self._timeout)
-            if shared:
-                window = torch.empty(self._bucket_bytes, dtype=torch.uint8, device=default_device())
-                plug = Plug(address, 1, self._timeout, share(window))
-            self._channels.append(Channel(store, plug, 0, window))
-            plugs.append(plug)
-        return plugs
+        self._close()
+        for _ in range(on_this_device):
+            self._outlets.append(Outlet(host, 1, self._timeout, self._bucket_bytes))
+        if broadcast_to:
+            self._outlets.append(Outlet(host, broadcast_to, self._timeout))
+        return [outlet.plug for outlet in self._outlets]
 
     def send(self, version: int, everything: bool) -> int:
         """Send the tensors that train, or `everything` for a new engine. Returns the bytes sent."""
         parameters = self._factors | {
             name: p for name, p in self._base.items() if everything or p.requires_grad
         }
-        failures: list[Exception] = []
-
-        def on_channels(act: Callable[[Channel], None]) -> None:
-            # A rank whose channel broke must go on gathering, or the other ranks would hang.
-            try:
-                for channel in self._channels:
-                    act(channel)
-            except RuntimeError as error:
-                failures.append(error)
-                self._channels = []  # Closing them wakes the receivers that still wait.
-
-        manifest = {"version": version, "names": list(parameters), "adapters": self._adapters}
-        on_channels(lambda channel: channel.tell(manifest))
+        # A rank whose channel breaks must go on gathering, or the other ranks would hang.
+        failure = self._put(
+            {"version": version, "names": list(parameters), "adapters": self._adapters}
+        )
         sent = 0
         for tensors in bucket.fill(self._whole(parameters), self._bucket_bytes):
-            if self._channels:
+            if self._outlets:
                 label, data = bucket.pack(tensors)
-                on_channels(lambda channel: channel.tell(label))  # noqa: B023
-                on_channels(lambda channel: channel.carry(data))  # noqa: B023
+                failure = self._put(label, data)
                 sent += len(data)
-        on_channels(lambda channel: channel.tell(None))
-        if failures:
-            raise SyncFailed(f"sending failed: {failures.pop().with_traceback(None)}")
+        if failure := failure or self._put(None):
+            raise SyncFailed(f"sending failed: {failure}")
         return sent
+
+    def _put(self, note: Any, data: Tensor | None = None) -> str | None:
+        """Returns why that failed, after which there are no channels."""
+        try:
+            for outlet in self._outlets:
+                outlet.tell(note)
+                if data is not None:
+                    outlet.carry(data)
+        except BROKEN as error:
+            self._close()
+            return repr(error)
+        return None
+
+    def _close(self) -> None:
+        while self._outlets:
+            self._outlets.pop().close()
 
     def _whole(self, parameters: dict[str, nn.Parameter]) -> Iterator[bucket.Named]:
         for name, parameter in parameters.items():

@@ -1,0 +1,33 @@
+"""Memory that two processes on one device both map: CUDA IPC on a GPU.
+
+torch offers this only through its own pickler, which would carry the device's index across,
+though the two processes know the GPU by different ones. So this uses the calls beneath it.
+"""
+
+import pickle
+
+import torch
+from torch import Tensor
+
+from actors.models.placement import default_device
+
+
+def share(window: Tensor) -> bytes:
+    storage = window.untyped_storage()
+    handle = storage._share_cuda_()[1:] if window.is_cuda else storage._share_filename_cpu_()
+    return pickle.dumps(handle)
+
+
+def attach(handle: bytes) -> Tensor:
+    device = default_device()
+    if device.type == "cuda":
+        storage = torch.UntypedStorage._new_shared_cuda(device.index, *pickle.loads(handle))
+    else:
+        storage = torch.UntypedStorage._new_shared_filename_cpu(*pickle.loads(handle))
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+def copy(target: Tensor, source: Tensor) -> None:
+    target.copy_(source)
+    if target.is_cuda:
+        torch.cuda.synchronize()  # The other process shares the memory, but not the stream.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class Findings:
     train: Examples[Any] | None = None
     held_out: Examples[Any] | None = None
     max_prompt_tokens: int = 0
+    _loaded: dict[tuple[Any, ...], Vocabulary] = field(default_factory=dict, repr=False)
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -52,8 +53,7 @@ class Findings:
         self.problems += [problem for problem in problems if problem not in self.problems]
 
     def add_model(self, role: str, config: ModelConfig) -> Vocabulary:
-        added = getattr(config, "add_tokens", [])
-        vocabulary = Vocabulary.load(role, config, add_tokens=added)
+        vocabulary = self._vocabulary(role, config)
         source = ModelSource.resolve(role, config)
         parameters = parameter_count(source)
         gib = estimate_gib(config, source.config, parameters)
@@ -64,6 +64,14 @@ class Findings:
         if isinstance(config, TrainerConfig):
             self.identity[f"{prefix}lora"] = config.lora and asdict(config.lora)
         return vocabulary
+
+    def _vocabulary(self, role: str, config: ModelConfig) -> Vocabulary:
+        """Roles often have the same model, whose tokenizer then loads once."""
+        key = (config.model, config.template, config.max_length, config.trust_remote_code)
+        if key in self._loaded:
+            return replace(self._loaded[key], role=role)
+        self._loaded[key] = Vocabulary.load(role, config, getattr(config, "add_tokens", []))
+        return self._loaded[key]
 
     @property
     def stage(self) -> str:

@@ -51,6 +51,8 @@ def role_codecs(findings: Findings, config: TrainConfig) -> dict[str, Codec]:
     for role, settings in config.roles().items():
         if not isinstance(settings, ModelConfig):
             continue
+        if role != "policy" and fingerprint is None and settings.model == config.policy.model:
+            continue  # It would repeat the policy's problem.
         with findings.collecting():
             vocabulary = findings.add_model(role, settings)
             if role == "policy":

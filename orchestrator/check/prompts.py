@@ -25,9 +25,8 @@ def check_prompts(
         prompt = row.prompt
         turns = () if isinstance(prompt, str) else tuple(turn["role"] for turn in prompt)
         if turns not in markup:
-            markup[turns] = (
-                policy.prompt_length(prompt) if _renders(findings, row, codecs) else None
-            )
+            sound = _renders(findings, row, codecs)
+            markup[turns] = policy.prompt_length(_emptied(prompt)) if sound else None
         if (overhead := markup[turns]) is None:
             continue
         texts = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
@@ -55,6 +54,11 @@ def check_prompts(
         f"{summary}. They are {'cut' if data.overlong == 'cut' else 'dropped'}."
     )
     return rows.without(overlong) if data.overlong == "drop" else rows
+
+
+def _emptied(prompt: Prompt) -> Prompt:
+    """Little but what the template adds."""
+    return "a" if isinstance(prompt, str) else [{**turn, "content": "a"} for turn in prompt]
 
 
 def _renders(findings: Findings, row: Row, codecs: Mapping[str, Codec]) -> bool:

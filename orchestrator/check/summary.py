@@ -1,33 +1,19 @@
 """`parley check`'s account of the roles and their placement."""
 
+from collections.abc import Mapping
+
 from rich.console import Console
 from rich.table import Table
 
 from actors.bridge.vocabulary import NO_LIMIT
-from orchestrator.check.findings import Findings
+from orchestrator.check.findings import Findings, RoleFindings
 from orchestrator.cluster.plan import pools
 from orchestrator.terminal import say
 
 
 def show(console: Console, findings: Findings) -> None:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in ("role", "model", "crosses"):
-        table.add_column(heading, overflow="fold")
-    for heading in ("vocabulary", "context", "longest\nprompt", "GiB a\nworker"):
-        table.add_column(heading, justify="right")
-    for role, found in findings.roles.items():
-        context = found.vocabulary.context
-        table.add_row(
-            role,
-            found.model,
-            found.crossing,
-            f"{found.vocabulary.size:,}",
-            "no limit" if context == NO_LIMIT else f"{context:,}",
-            f"{found.longest_prompt:,}" if found.longest_prompt else "",
-            f"{found.gib:.1f}",
-        )
-    console.print(table)
-    say(console, "Memory is a rough estimate. An engine holds the policy's weights and a cache.")
+    if findings.roles:
+        _show_roles(console, findings.roles)
     for key, rows in (("data.train", findings.train), ("held out", findings.held_out)):
         if rows:
             say(console, f"{key}: {len(rows):,} rows")
@@ -39,3 +25,33 @@ def show(console: Console, findings: Findings) -> None:
         turns = ", taking turns" if pool.shares_gpus else ""
         say(console, f"  {pool.describe(pool.slots(workers))}{turns}")
     say(console, "Without GPUs, roles that reserve no cpus take turns with all cores.")
+
+
+def _show_roles(console: Console, roles: Mapping[str, RoleFindings]) -> None:
+    # Names of models are too long to share 80 columns with the figures.
+    width = max(map(len, roles))
+    for role, found in roles.items():
+        say(console, f"{role:{width}}  {found.model}")
+    rows = [_figures(role, found) for role, found in roles.items()]
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        is_text = heading in ("role", "crosses")
+        table.add_column(heading, justify="left" if is_text else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(row[heading] for heading in headings))
+    console.print()
+    console.print(table)
+    say(console, "\nGiB is a rough estimate for one worker, in half precision unless dtype is fp32.")
+
+
+def _figures(role: str, found: RoleFindings) -> dict[str, str]:
+    context = found.vocabulary.context
+    return {
+        "role": role,
+        "crosses": found.crossing,
+        "vocabulary": f"{found.vocabulary.size:,}",
+        "context": "no limit" if context == NO_LIMIT else f"{context:,}",
+        "longest prompt": f"{found.longest_prompt:,}" if found.longest_prompt else "",
+        "GiB": f"{found.gib:.1f}",
+    }

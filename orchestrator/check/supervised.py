@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from actors.batches import Demonstration, Pair
-from actors.bridge import ContextOverflow, ScorerCodec, SupervisedCodec
+from actors.bridge import ContextOverflow, ScorerCodec, SupervisedCodec, Transcript
 from actors.errors import InputError
 from orchestrator.check.findings import Findings
 from orchestrator.check.rows import some
 from orchestrator.config.schema import RmConfig, SupervisedConfig
-from orchestrator.data import Examples, load_demonstrations, load_pairs
+from orchestrator.data import Demonstration, Examples, Pair, load_demonstrations, load_pairs
 
 Flaw = Callable[[Any], str | None]
 
@@ -67,7 +66,8 @@ def _without_flawed(
 
 
 def _pair_flaw(codec: ScorerCodec, pair: Pair) -> str | None:
-    chosen, rejected = (codec.encode(side).ids for side in pair.transcripts)
+    sides = (Transcript(pair.row, text.encode()) for text in (pair.chosen, pair.rejected))
+    chosen, rejected = (codec.encode(side).ids for side in sides)
     return "the model sees the two sides as equal" if np.array_equal(chosen, rejected) else None
 
 

@@ -6,14 +6,19 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from actors.rewards import RewarderConfig
+from actors.rewards.rules.builtin import RULES
 from actors.settings import Section
+from orchestrator.config.environment import FromEnvironment
 
 
 def rewrite_files(section: Section, rewrite: Callable[[str], str]) -> None:
     """Replace each value that may be a path with `rewrite` of it, throughout a config."""
     for setting in fields(section):
         value = getattr(section, setting.name)
-        if setting.metadata.get("local_file"):
+        # The rule `math` is no path, even beside a folder of that name.
+        built_in = isinstance(section, RewarderConfig) and isinstance(value, str) and value in RULES
+        if setting.metadata.get("local_file") and not built_in:
             setattr(section, setting.name, _rewritten(value, rewrite))
         for inner in value.values() if isinstance(value, dict) else [value]:
             if isinstance(inner, Section):
@@ -29,7 +34,9 @@ def _rewritten(value: Any, rewrite: Callable[[str], str]) -> Any:
         return value
     path, colon, name = value.rpartition(":")
     found = rewrite(path) + colon + name if path.endswith(".py") else rewrite(value)
-    return value if found == value else found
+    if isinstance(value, FromEnvironment):
+        return FromEnvironment.of(found, value.expression)
+    return found
 
 
 def locate(name: str, folders: list[Path]) -> Path | None:

@@ -8,26 +8,22 @@ from typing import Any, TypeVar
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConfBaseException
 
 from actors.errors import InputError
 from actors.settings import Section
 from orchestrator.cluster.job import job_id
+from orchestrator.config.environment import as_written, mark
 from orchestrator.config.files import locate, rewrite_files
-from orchestrator.config.schema import RewardsConfig, TrainConfig
+from orchestrator.config.schema import RewardsConfig, SupervisedConfig, TrainConfig
 from orchestrator.config.typed import build
 
 S = TypeVar("S", bound=Section)
 
+_NO_REFERENCE = (GrammarParseError, InterpolationKeyError)
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds a copy of the repository's configs/.
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
-
-
-class FromEnvironment(str):
-    """Text that may be a secret, and so is written back as the expression that gave it."""
-
-    expression: str
 
 
 def load(schema: type[S], source: str, overrides: Sequence[str] = ()) -> S:
@@ -37,6 +33,7 @@ def load(schema: type[S], source: str, overrides: Sequence[str] = ()) -> S:
     if schema is RewardsConfig:
         others = {setting.name for setting in fields(TrainConfig)} - {"rewards"}
         settings = {key: value for key, value in settings.items() if key not in others}
+    _require_stage(schema, settings)
     config = build(schema, settings)
 
     def absolute(name: str) -> str:
@@ -48,6 +45,17 @@ def load(schema: type[S], source: str, overrides: Sequence[str] = ()) -> S:
 
     rewrite_files(config, absolute)
     return config
+
+
+def _require_stage(schema: type[Section], settings: dict[str, Any]) -> None:
+    """Another stage's config would otherwise draw a complaint about each of its keys."""
+    if schema is TrainConfig and "model" in settings and not {"policy", "rewards"} & set(settings):
+        raise InputError(
+            "this config has `model` and no `policy`, so it is for `parley sft` or `parley rm`. "
+            "To check it, add --stage sft or --stage rm"
+        )
+    if issubclass(schema, SupervisedConfig) and "policy" in settings and "model" not in settings:
+        raise InputError("this config has `policy` and no `model`, so it is for `parley train`")
 
 
 def find(source: str) -> Path:
@@ -69,31 +77,29 @@ def read(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         if not isinstance(merged, DictConfig):
             raise InputError(f"{path}: needs sections such as `run:` at its top, not a list")
         for where in overrides:
-            if "=" not in where:
+            if not where.partition("=")[0] or "=" not in where:
                 raise InputError(f"{where!r} is no override. Write key=value, as in run.steps=10")
             merged.merge_with_dotlist([where])
         where = str(path)
-        settings: dict[str, Any] = _marked(
+        settings: dict[str, Any] = mark(
             OmegaConf.to_container(merged, resolve=True), OmegaConf.to_container(merged)
         )
     except OmegaConfBaseException as error:
         reason = str(error).splitlines()[0]
-        hint = r". For a plain ${, write \${" if "nterpolation" in type(error).__name__ else ""
+        hint = r". For a plain ${, write \${" if isinstance(error, _NO_REFERENCE) else ""
         raise InputError(f"{error.full_key or where}: {reason}{hint}") from None
-    except (yaml.YAMLError, OSError) as error:
-        raise InputError(f"{where}: not valid YAML: {' '.join(str(error).split())}") from None
+    except yaml.MarkedYAMLError as error:
+        in_file = where == str(path)
+        line = f" line {error.problem_mark.line + 1}" if in_file and error.problem_mark else ""
+        fix = "Indent with spaces, and quote" if in_file else "Quote, inside the shell's quotes,"
+        raise InputError(
+            f"{where}{line}: not valid YAML: {error.problem}. {fix} text that holds : {{ [ or #"
+        ) from None
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{where}: not text ({error.reason}). Save it as UTF-8") from None
+    except (yaml.YAMLError, OSError, TypeError, ValueError) as error:
+        raise InputError(f"{where}: cannot be read: {' '.join(str(error).split())}") from None
     return settings
-
-
-def _marked(value: Any, written: Any) -> Any:
-    if isinstance(written, dict):
-        return {key: _marked(value[key], written[key]) for key in value}
-    if isinstance(written, list):
-        return [_marked(*pair) for pair in zip(value, written, strict=True)]
-    if isinstance(value, str) and "${oc.env:" in written:
-        value = FromEnvironment(value)
-        value.expression = written
-    return value
 
 
 def plain(value: Any) -> Any:
@@ -104,9 +110,7 @@ def plain(value: Any) -> Any:
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [plain(item) for item in value]
-    if isinstance(value, FromEnvironment):
-        return value.expression
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    return as_written(value) if isinstance(value, str) else value
 
 
 def dump(config: Section) -> str:

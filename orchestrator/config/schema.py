@@ -82,6 +82,7 @@ class RewardsConfig(Section):
     """What `score` and `serve` need."""
 
     rewards: dict[str, RewarderConfig] = field(default_factory=dict)
+    """The rewarders, by names of your choice. The weighted sum of their scores is the reward."""
 
     def problems(self) -> Iterator[str]:
         if not self.rewards:
@@ -132,7 +133,7 @@ class TrainConfig(JobConfig, RewardsConfig):
                 "prompt with each other, so it needs at least 2"
             )
         if algorithm.minibatches > (samples := data.prompts_per_step * data.samples_per_prompt):
-            yield f"algorithm.minibatches: {algorithm.minibatches} is more than the {samples} samples"
+            yield f"algorithm.minibatches: a step has only {samples} samples to divide. Lower it"
         if self.reference.share_policy and not self.policy.lora:
             yield "reference.share_policy: only policy.lora leaves the initial weights in place"
         if self.reference.share_policy and self.reference.model != self.policy.model:

@@ -3,14 +3,19 @@
 from actors.bridge.transcript import Row, Transcript
 from actors.errors import InputError, ParleyError, RunError
 from actors.rewards import Rewarder, RewarderConfig, Score
+from orchestrator.jobs import Client, RoleStatus, Status, Submission
 
 __all__ = [
+    "Client",
     "InputError",
     "ParleyError",
     "Rewarder",
     "RewarderConfig",
+    "RoleStatus",
     "Row",
     "RunError",
     "Score",
+    "Status",
+    "Submission",
     "Transcript",
 ]

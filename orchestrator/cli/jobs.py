@@ -1,5 +1,119 @@
 """Commands that talk to a cluster's Jobs API."""
 
+import dataclasses
+import json
+from typing import Annotated
+
 import typer
 
+from actors.errors import InputError
+from orchestrator import terminal
+from orchestrator.cli.arguments import Config, Overrides
+from orchestrator.jobs import Client
+
 app = typer.Typer()
+
+Job = Annotated[str, typer.Argument(help="The id that `submit` printed.")]
+Address = Annotated[
+    str,
+    typer.Option(
+        envvar="RAY_API_SERVER_ADDRESS",
+        metavar="URL",
+        help="The head node's dashboard, such as http://127.0.0.1:8265.",
+    ),
+]
+
+
+@app.command()
+def submit(
+    config: Config,
+    address: Address,
+    overrides: Overrides = None,
+    wait: Annotated[bool, typer.Option(help="Follow the job, or only print its id.")] = True,
+    stage: Annotated[str, typer.Option(help="train, sft or rm.")] = "train",
+) -> None:
+    """Run on a Ray cluster, as a job. The same command again resumes the run."""
+    client, aside = Client(address), terminal.console(stderr=True)
+    submission = client.submit(config, overrides or (), stage=stage)  # type: ignore[arg-type]
+    for note in submission.notes:
+        terminal.say(aside, note)
+    for warning in submission.warnings:
+        terminal.say(aside, f"warning: {warning}", "yellow")
+    terminal.say(terminal.console(), submission.job)
+    if wait:
+        _follow(client, submission.job)
+        ending = client.wait(submission.job)
+        if ending.state != "succeeded":
+            reason = ending.message.partition("\n")[0].partition(", last available logs")[0]
+            terminal.say(aside, f"error: {ending.job} has {ending.state}: {reason}", "red")
+            raise typer.Exit(2 if ending.exit_code == 2 else 1)
+
+
+@app.command()
+def status(
+    job: Job,
+    address: Address,
+    as_json: Annotated[bool, typer.Option("--json", help="One line of JSON, for scripts.")] = False,
+) -> None:
+    """Show a job's step and reward, and each role's workers and share of time."""
+    found = Client(address).status(job)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(found)))
+    else:
+        terminal.say(terminal.console(), found.describe())
+
+
+@app.command()
+def logs(
+    job: Job,
+    address: Address,
+    follow: Annotated[bool, typer.Option("--follow", help="Go on until the job ends.")] = False,
+) -> None:
+    """Print a job's output."""
+    if follow:
+        _follow(Client(address), job)
+    else:
+        terminal.say(terminal.console(), Client(address).logs(job).removesuffix("\n"))
+
+
+@app.command()
+def stop(
+    job: Job,
+    address: Address,
+    now: Annotated[bool, typer.Option("--now", help="At once, without saving.")] = False,
+) -> None:
+    """End a job after its current step, and wait for the checkpoint."""
+    found = Client(address).stop(job, now=now)
+    if found.step is None:
+        terminal.say(terminal.console(), found.describe())
+    else:
+        text = f"{job} stopped after step {found.step}. Submitting it again resumes the run."
+        terminal.say(terminal.console(), text)
+
+
+@app.command()
+def scale(
+    job: Job,
+    sizes: Annotated[
+        list[str], typer.Argument(metavar="ROLE=N...", help="Such as rollout=4 rewards.NAME=2.")
+    ],
+    address: Address,
+) -> None:
+    """Change how many workers a job's roles have, at the next step boundary."""
+    workers = {}
+    for size in sizes:
+        role, _, count = size.partition("=")
+        if not role or not count.isdecimal() or not int(count):
+            raise InputError(f"{size!r} is no size. Write role=N, with N from 1, as in rollout=4")
+        workers[role] = int(count)
+    terminal.say(terminal.console(), Client(address).scale(job, workers).describe())
+
+
+def _follow(client: Client, job: str) -> None:
+    console = terminal.console()
+    try:
+        for line in client.follow(job):
+            terminal.say(console, line)
+    except KeyboardInterrupt:
+        terminal.say(terminal.console(stderr=True), f"{job} goes on. `parley stop` ends it.")
+        raise typer.Exit(130) from None

@@ -27,7 +27,7 @@ class Mailbox:
     async def ask(self, request: dict[str, Any]) -> Any:
         """{"status": true} is answered at once, and others at the next step boundary."""
         if "status" in request:
-            return self._status
+            return self._status | {"waiting": [unread for unread, _ in self._unread]}
         answer = asyncio.get_running_loop().create_future()
         self._unread.append((request, answer))
         return await answer

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from actors.config import TextConfig
+from orchestrator.config.environment import FromEnvironment
 from orchestrator.config.files import locate, rewrite_files
-from orchestrator.config.loader import FromEnvironment, dump
+from orchestrator.config.loader import dump
 from orchestrator.config.schema import JobConfig
 
 CONFIG = "job.yaml"
@@ -54,6 +55,8 @@ class _Files:
 
     def take(self, setting: str) -> str:
         """What the job should read in place of `setting`, which may be no path at all."""
+        if isinstance(setting, FromEnvironment):
+            return setting  # The nodes' own environment decides.
         if module := re.fullmatch(r"(\w+)[\w.]*:[\w.]+", setting):
             self._add(setting, _modules(Path.cwd(), [module[1]]), Path.cwd(), Path())
         if (found := locate(setting, [Path()])) is None:

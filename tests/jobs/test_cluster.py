@@ -1,0 +1,228 @@
+"""Real jobs on a real cluster. Workers are slow to start, so each job shows several things."""
+
+import json
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from parley import Client, InputError, ParleyError
+from tests.jobs.cluster import BIN, WORKERS, Cluster
+from tests.jobs.gated import STEPS, GatedRun
+from tests.runs import Run, largest_difference, parley, tiny_settings
+from tests.tiny import tiny_model
+
+ROUNDING = 1e-5
+"""Ranks add up their gradients in another order. A single step moves a weight by up to 3e-3."""
+
+
+@pytest.fixture(scope="module")
+def machines():
+    # Ray's sockets go here, and their paths have to be short.
+    home = Path(tempfile.mkdtemp(prefix="jobs-", dir="/tmp"))
+    cluster = Cluster(home)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", cluster.token)
+        try:
+            yield cluster
+        finally:
+            cluster.kill(*cluster.nodes)
+            shutil.rmtree(home, ignore_errors=True)
+
+
+@pytest.fixture
+def cluster(machines, monkeypatch):
+    machines.mend()
+    monkeypatch.setenv("RAY_API_SERVER_ADDRESS", machines.address)
+    before = machines.jobs().keys()
+    yield machines
+    for job in machines.jobs().keys() - before if machines.nodes else ():
+        Client(machines.address).stop(job, now=True)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(machines, tmp_path_factory):
+    """Gives the run that the others must equal. Ray's own command submits it."""
+    runs = []
+
+    def finished():
+        if not runs:
+            run = GatedRun(tmp_path_factory.mktemp("plain"), Client(machines.address), cpus=None)
+            run.job = "undisturbed"
+            command = [BIN / "ray", "job", "submit", "--address", machines.address, "--no-wait"]
+            command += ["--submission-id", run.job, "--", "parley", "train", run.config]
+            subprocess.run(command, env=machines.environment, check=True)
+            run.succeed()
+            runs.append(run)
+        return runs[0]
+
+    return finished
+
+
+def assert_same(run, other):
+    assert run.column("step") == list(range(1, STEPS + 1))
+    assert run.responses() == other.responses()
+    difference = largest_difference(run.weights(), other.weights())
+    print(f"largest weight difference: {difference:.2g}")
+    assert difference < ROUNDING
+
+
+def sizes(status):
+    return {name: role.workers for name, role in status.roles.items()}
+
+
+def test_scaling_changes_no_sample_and_a_refused_request_changes_nothing(
+    cluster, undisturbed, tmp_path
+):
+    run = GatedRun(tmp_path, Client(cluster.address))
+    run.hold("step-1", "step-2")
+    run.submit()
+    other = undisturbed()  # From start to end, beside this job.
+    run.arrive("step-1")
+    assert run.client.status(run.job).step == 0
+
+    [grown] = run.queue(
+        lambda: parley("scale", run.job, "rollout=2", "rewards.letters=3", "policy=2")
+    )
+    run.release("step-1")
+    assert "step 1 of 4" in grown.result().stdout
+    run.arrive("step-2")
+    assert [len(run.nodes(role)) for role in ("rollout", "rewards.letters", "policy")] == [2, 3, 2]
+
+    too_many, unknown, shrunk = run.scale({"policy": 4}, {"critic": 2}, {"rollout": 1})
+    run.release("step-2")
+    with pytest.raises(InputError, match=r"not scaled: the cluster has no room.*Available"):
+        too_many.result()
+    with pytest.raises(InputError, match="no role 'critic'"):
+        unknown.result()
+    assert sizes(shrunk.result()) == {"rollout": 1, "rewards.letters": 3, "policy": 2}
+
+    run.succeed()
+    assert_same(run, other)
+    events = [(event["step"], event["kind"]) for event in run.lines("events")]
+    assert events == [(1, "resize")] * 3 + [(2, "resize")]
+    assert not [job for job in cluster.jobs() if "relay" in job]
+    with pytest.raises(InputError, match="only a running job"):
+        run.client.scale(run.job, {"rollout": 2})
+
+
+def test_ranks_on_two_nodes_stop_resume_and_outlive_a_node(cluster, undisturbed, tmp_path):
+    run = GatedRun(tmp_path, Client(cluster.address), workers=2)
+    run.hold("step-2", "step-3")
+    run.job = parley("submit", run.config, "--no-wait").stdout.strip()
+    (tmp_path / "rules.py").rename(tmp_path / "away")  # The job has its own copy.
+    run.arrive("step-2")
+    assert len(set(run.nodes("policy"))) == 2
+
+    status = json.loads(parley("status", run.job, "--json").stdout)
+    assert (status["state"], status["step"], status["steps"]) == ("running", 1, STEPS)
+    assert status["reward"] == pytest.approx(run.column("reward/mean")[0])
+    assert status["roles"]["policy"]["workers"] == 2
+    assert 0 < status["roles"]["policy"]["time_share"] <= 1
+    assert "step 1/4" in parley("logs", run.job).stdout
+
+    [stopped] = run.queue(lambda: parley("stop", run.job))
+    run.release("step-2")
+    assert "stopped after step 2" in stopped.result().stdout
+
+    (tmp_path / "away").rename(tmp_path / "rules.py")
+    run.submit()
+    run.arrive("step-3")
+    victim = next(node for node in run.nodes("policy") if node in WORKERS)
+    cluster.kill(victim)
+    run.hold("step-4")
+    run.release("step-3")
+    run.arrive("step-4")
+    assert len(set(run.nodes("policy"))) == 2
+    assert victim not in run.nodes(None)
+    run.release("step-4")
+
+    run.succeed()
+    assert "going on after step 2" in parley("logs", run.job, "--follow").stdout
+    assert_same(run, undisturbed())
+
+
+def test_a_kill_during_a_resize_and_the_loss_of_the_head_lose_nothing(
+    cluster, undisturbed, tmp_path
+):
+    other = undisturbed()
+    run = GatedRun(tmp_path, Client(cluster.address))
+    run.hold("step-1", "step-2")
+    run.submit()
+    run.arrive("step-1")
+
+    [resized] = run.scale({"policy": 2, "rewards.letters": 2})
+    run.hold("loading")
+    run.release("step-1")
+    run.arrive("loading")  # The new rewarder is half way up.
+    psutil.Process(run.workers("policy")[0]["pid"]).kill()
+    run.release("loading")
+    assert resized.result().step == 1
+    run.arrive("step-2")
+
+    cluster.kill(*cluster.nodes)
+    with pytest.raises(ParleyError, match="cannot reach"):
+        run.client.status(run.job)
+    cluster.mend()
+    run.client = Client(cluster.address)
+    (tmp_path / "held-step-2").unlink()
+    run.submit()
+    run.arrive("step-2")
+    assert [len(run.nodes(role)) for role in ("policy", "rewards.letters")] == [2, 2]
+    run.release("step-2")
+
+    run.succeed()
+    assert "going on after step 1" in run.client.logs(run.job)
+    assert_same(run, other)
+
+
+def test_submit_follows_an_sft_job_whose_paths_are_relative(cluster, tmp_path):
+    folder = tmp_path / "it's $HOME; here"
+    shutil.copytree(tiny_model(), folder / "base")
+    (folder / "demos.jsonl").write_text('{"prompt": "a", "response": "b"}\n' * 4)
+    (folder / "sft.yaml").write_text("{model: base, data: {train: demos.jsonl, batch_size: 2}}")
+    done = parley("submit", "sft.yaml", "run.dir=out", "run.steps=2", "--stage=sft", cwd=folder)
+    assert f"run.dir is {folder / 'out'}" in done.stderr
+    assert "warning" not in done.stderr
+    assert "step 2/2" in done.stdout
+    assert (folder / "out" / "model" / "model.safetensors").is_file()
+
+
+def test_a_secret_stays_with_the_client_and_the_job_says_that_it_lacks_it(
+    cluster, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("JUDGE_KEY", secret := "sk-not-for-the-cluster")
+    judge = {"kind": "judge", "base_url": cluster.address, "model": "m", "api_key_env": "JUDGE_KEY"}
+    run = Run(tiny_settings(tmp_path, rewards={"judge": judge}))
+    done = parley("submit", run.config, status=2)
+    assert "The nodes need JUDGE_KEY" in done.stderr
+    assert "JUDGE_KEY is not set" in done.stdout
+    everything = json.dumps(cluster.jobs()) + done.stdout + done.stderr
+    assert secret not in everything
+    assert cluster.token not in everything
+
+
+def test_a_job_that_is_not_listening_is_stopped_by_ray(cluster):
+    client = Client(cluster.address)
+    client._api.submit("asleep", ["sleep", "600"])
+    assert client.stop("asleep").state == "stopped"
+
+
+def test_the_token_is_found_as_ray_finds_it_and_a_bad_one_is_named(cluster, tmp_path, monkeypatch):
+    def complaint():
+        [line] = parley("status", "nobody", status=2).stderr.splitlines()
+        return line
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "a-wrong-one")
+    assert "refused the token in RAY_AUTH_TOKEN" in (line := complaint())
+    assert "a-wrong-one" not in line
+    monkeypatch.delenv("RAY_AUTH_TOKEN")
+    assert "needs a token" in complaint()
+    (tmp_path / ".ray").mkdir()
+    (tmp_path / ".ray" / "auth_token").write_text(cluster.token + "\n")
+    assert "has no job 'nobody'" in complaint()

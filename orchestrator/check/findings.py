@@ -80,7 +80,8 @@ class Findings:
     def provenance(self) -> dict[str, Any]:
         """The part of a checkpoint's manifest that says what was trained, and on what."""
         trained = self.config.policy if isinstance(self.config, TrainConfig) else self.config
-        assert isinstance(trained, TrainerConfig) and self.train is not None
+        assert isinstance(trained, TrainerConfig)
+        assert self.train is not None
         role = "model" if trained is self.config else "policy"
         local = Path(trained.model).expanduser()
         model = {

@@ -1,5 +1,6 @@
 """`parley check`'s account of the roles and their placement."""
 
+import textwrap
 from collections.abc import Mapping
 
 from rich.console import Console
@@ -23,7 +24,8 @@ def show(console: Console, findings: Findings) -> None:
     say(console, "\nPlacement on a cluster with GPUs:")
     for pool in pools(roles, cluster_has_gpus=True):
         turns = ", taking turns" if pool.shares_gpus else ""
-        say(console, f"  {pool.describe(pool.slots(workers))}{turns}")
+        line = f"  {pool.describe(pool.slots(workers))}{turns}"
+        say(console, textwrap.fill(line, console.width, subsequent_indent="    "))
     say(console, "Without GPUs, roles that reserve no cpus take turns with all cores.")
 
 
@@ -42,7 +44,9 @@ def _show_roles(console: Console, roles: Mapping[str, RoleFindings]) -> None:
         table.add_row(*(row[heading] for heading in headings))
     console.print()
     console.print(table)
-    say(console, "\nGiB is a rough estimate for one worker, in half precision unless dtype is fp32.")
+    say(
+        console, "\nGiB is a rough estimate for one worker, with `dtype: auto` as half precision."
+    )
 
 
 def _figures(role: str, found: RoleFindings) -> dict[str, str]:

@@ -137,7 +137,7 @@ def _scalar(hint: Any, given: Any) -> Any:
     if isinstance(given, float) and given.is_integer() and hint in (int, int | None):
         return int(given)  # 1e4
     typed = OmegaConf.structured(make_dataclass("Setting", [("value", hint)]))
-    typed.value = str(given) if isinstance(given, str) else given
+    OmegaConf.update(typed, "value", str(given) if isinstance(given, str) else given)
     return typed.value
 
 

@@ -37,11 +37,12 @@ def export_checkpoint(export: Export, folder: Path) -> None:
             role, config, vocab_size=vocabulary.size, grow=bool(export.add_tokens)
         )
     )
-    parameters = dict(model.named_parameters())
-    for name, tensor in Part(export.weights, "weights").items():
-        if name not in parameters or parameters[name].shape != tensor.shape:
-            raise InputError(f"{config.model} is not the model that this run trained: see {name}")
-        parameters[name].data.copy_(tensor)
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    weights = Part(export.weights, "weights")
+    if odd := weights.mismatches({name: p.shape for name, p in trained.items()}):
+        raise InputError(f"{config.model} is not the model that this run trained: see {odd[0]}")
+    for name, parameter in trained.items():
+        parameter.data.copy_(weights[name])
     partial = folder.absolute().with_name(f".{folder.absolute().name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     writing.export(model, vocabulary.tokenizer, partial, merge=export.merge, offset=export.offset)

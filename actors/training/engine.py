@@ -9,12 +9,12 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed import utils as fragments
-from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import Tensor, nn
 
 from actors.config import TrainerConfig
 from actors.models.placement import default_device, resolve_dtype
 from actors.rendezvous import World
+from actors.training.parking import Parking
 from actors.training.world import join
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -28,11 +28,16 @@ def weights_dtype(config: TrainerConfig) -> torch.dtype:
     return resolve_dtype(config.dtype) if config.zero_stage else torch.float32
 
 
+def runs_here(config: TrainerConfig) -> bool:
+    """False for fp16 on a device that has no instructions for it."""
+    wants_fp16 = resolve_dtype(config.dtype) == torch.float16
+    return not wants_fp16 or bool(deepspeed.get_accelerator().is_fp16_supported())
+
+
 def deepspeed_config(config: TrainerConfig) -> dict[str, Any]:
     dtype = resolve_dtype(config.dtype)
-    zero: dict[str, Any] = {"stage": config.zero_stage}
-    if config.zero_stage in (1, 2):
-        zero["reduce_bucket_size"] = 2**25  # The default holds 500M elements, whatever the model.
+    # The default bucket holds 500M elements, whatever the model.
+    zero: dict[str, Any] = {"stage": config.zero_stage, "reduce_bucket_size": 2**25}
     if config.offload != "none":
         zero["offload_optimizer"] = {"device": "cpu"}
     if config.offload == "parameters":
@@ -77,7 +82,7 @@ class Engine:
         self.device = default_device()
         self._stage = config.zero_stage
         self._scales_loss = resolve_dtype(config.dtype) == torch.float16
-        self._offloads_optimizer = config.offload != "none"
+        self._parking = Parking()
         settings = deepspeed_config(config)
         deepspeed.init_distributed(dist.get_backend())
         if self._stage == 3:
@@ -101,9 +106,11 @@ class Engine:
         )
         self._engine.train()
         self._linked = False
-        self._asleep = False
+        if self._stage == 0:
+            self._engine.enable_backward_allreduce = False  # See `_step_plain`.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.wake()
         return self._engine(*args, **kwargs)
 
     def backward(self, loss: Tensor) -> None:
@@ -122,17 +129,7 @@ class Engine:
         raise NonFiniteGradient
 
     def _step_sharded(self) -> float:
-        # ZeRO 3 looks for overflow in fp16 only, so the optimizer has to refuse by itself.
-        def refuse(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-            if not self.everywhere(math.isfinite(_gradient_sum(optimizer))):
-                raise NonFiniteGradient
-
-        hook = self._adam.register_step_pre_hook(refuse) if self._stage == 3 else None
-        try:
-            self._engine.step()
-        finally:
-            if hook:
-                hook.remove()
+        self._engine.step()
         applied = self._engine.was_step_applied()
         if applied and self._stage < 3 and not self._linked:
             # ZeRO 1 and 2 look for the moments once, after only the first group has stepped.
@@ -144,14 +141,14 @@ class Engine:
     def _step_plain(self) -> float:
         # Without ZeRO, DeepSpeed neither reports the norm nor looks at it. So the gradients are
         # reduced here, where it can be seen, and not again inside step().
-        self._engine.allreduce_gradients()
+        self._engine.buffered_allreduce_fallback()
         gradients = [p.grad for p in self._engine.parameters() if p.grad is not None]
         scaler = self._engine.torch_autocast_z0_gradscaler
         norm = float(nn.utils.get_total_norm(gradients)) / (scaler.get_scale() if scaler else 1)
         if math.isfinite(norm) or self._scales_loss:
-            self._engine.enable_backward_allreduce = False
             self._engine.step()
-            self._engine.enable_backward_allreduce = True
+        else:
+            self._engine.zero_grad()
         return norm
 
     def most(self, number: int) -> int:
@@ -160,17 +157,16 @@ class Engine:
         dist.all_reduce(value, dist.ReduceOp.MAX)
         return int(value)
 
-    def everywhere(self, condition: bool) -> bool:
-        return not self.most(int(not condition))
-
     @contextmanager
     def gathered(self, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
         """Make ZeRO 3's shards whole, for reading."""
+        self.wake()
         with deepspeed.zero.GatheredParameters(list(parameters), enabled=self._stage == 3):
             yield
 
     def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
         """A weight or one of its Adam moments: whole, in fp32."""
+        self.wake()
         if self._stage == 0:
             if moment is None:
                 return parameter.detach()
@@ -182,6 +178,7 @@ class Engine:
 
     def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
         """The inverse of `read`. A weight reaches the model at the next `step`."""
+        self.wake()
         if self._stage == 0:
             self.read(parameter, moment).copy_(value)
             return
@@ -202,6 +199,7 @@ class Engine:
     @property
     def counters(self) -> dict[str, Any]:
         """The optimizer's state apart from its tensors."""
+        self.wake()
         updates = max((int(state["step"]) for state in self._adam.state.values()), default=0)
         return {"updates": updates, "loss_scale": self._loss_scale_state()}
 
@@ -226,32 +224,29 @@ class Engine:
         return {k: v for k, v in vars(self._optimizer.loss_scaler).items() if k in moving}
 
     def sleep(self) -> None:
-        """Leave the GPU to another role."""
-        if self._asleep:
-            return
-        if self._stage == 0:
-            self._move(torch.device("cpu"))
-        else:
-            on_gpu = [OffloadStateTypeEnum.lp_params] if self._offloads_optimizer else None
-            self._engine.offload_states(include=on_gpu, pin_memory=self.device.type == "cuda")
-        self._asleep = True
+        """Leave the GPU to another role, until `wake` or the next use.
+
+        DeepSpeed's `offload_states` would not do: it leaves LoRA's frozen weights behind, and under
+        ZeRO 3 it refuses every optimizer but its own.
+        """
+        if self._stage == 3 and not self._parking:
+            self._engine.empty_partition_cache()
+        self._parking.park(self._tensors(), self.device)
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
-        if not self._asleep:
-            return
-        if self._stage == 0:
-            self._move(self.device)
-        else:
-            self._engine.reload_states()
-        self._asleep = False
+        self._parking.restore()
 
-    def _move(self, device: torch.device) -> None:
-        self._engine.module.to(device)
+    def _tensors(self) -> Iterator[Tensor]:
+        """All that is large and lasts from one step to the next."""
+        for parameter in self._engine.module.parameters():
+            yield getattr(parameter, "ds_tensor", parameter)
         for state in self._adam.state.values():
-            state.update({key: value.to(device) for key, value in state.items()})
-
-
-def _gradient_sum(optimizer: torch.optim.Optimizer) -> float:
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    return sum(float(p.grad.sum()) for p in parameters if p.grad is not None)
+            yield from (state[moment] for moment in MOMENTS)
+        if self._stage == 3:
+            yield from self._optimizer.fp32_partitioned_groups_flat
+            yield from self._optimizer.grad_partitions_flat_buffers.values()
+            buckets = self._optimizer.ipg_buckets.values()
+            yield from (bucket.buffer for bucket in buckets if bucket.buffer is not None)
+        elif self._stage:
+            yield from self._optimizer.single_partition_of_fp32_groups

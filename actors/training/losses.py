@@ -35,7 +35,7 @@ def value_loss(
 
 def kl_loss(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) -> Tensor:
     """[tokens] On fresh samples, k2 has the gradient of KL(policy, reference), and k3 that of
-    KL(reference, policy).
+    KL(reference, policy): between next-token distributions, with the prefixes held fixed.
     """
     log_ratio = logprobs - reference_logprobs
     if estimator == "k2":

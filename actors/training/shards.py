@@ -5,7 +5,7 @@ writing, so any number of them, at any ZeRO stage, can read the result. So can `
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from safetensors import safe_open
@@ -34,6 +34,11 @@ class Part(Mapping[str, Tensor]):
     def __init__(self, folder: Path, part: str) -> None:
         files = [safe_open(path, "pt") for path in sorted(folder.glob(f"{part}-*.safetensors"))]
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+
+    def mismatches(self, shapes: Mapping[str, Sequence[int]]) -> list[str]:
+        """The names that only one side has, or that have another shape here."""
+        own = {(name, *file.get_slice(name).get_shape()) for name, file in self._files.items()}
+        return sorted({name for name, *_ in own ^ {(n, *shape) for n, shape in shapes.items()}})
 
     def __getitem__(self, name: str) -> Tensor:
         tensor: Tensor = self._files[name].get_tensor(name)

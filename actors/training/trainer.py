@@ -19,7 +19,7 @@ from actors.models.placement import resolve_dtype
 from actors.ragged import split
 from actors.rendezvous import World
 from actors.training import shards
-from actors.training.engine import MOMENTS, Engine, NonFiniteGradient
+from actors.training.engine import MOMENTS, Engine, NonFiniteGradient, runs_here
 
 Loss = Callable[[list[int], Any], Mapping[str, Tensor]]
 """From a micro-batch's example indices and the model's output to weighted sums, by name.
@@ -38,11 +38,14 @@ class Trainer:
         world: World,
         head_lr: float | None = None,
     ) -> None:
+        if not runs_here(config):
+            raise InputError(f"{role}.dtype: this device cannot train in fp16. Use fp32 or bf16.")
         self.role = role
         self.model = model
         self.config = config
-        self.engine = Engine(model, _parameter_groups(model, config, head_lr), config, world)
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._shapes = {name: p.shape for name, p in self._trained.items()}  # Before sharding.
+        self.engine = Engine(model, _parameter_groups(model, config, head_lr), config, world)
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[dict[str, str]] | None = None
         model.probe(self.engine)
@@ -122,7 +125,7 @@ class Trainer:
 
     def load(self, folder: Path, counters: dict[str, Any]) -> None:
         weights = shards.Part(folder, "weights")
-        if odd := sorted(weights.keys() ^ self._trained.keys()):
+        if odd := weights.mismatches(self._shapes):
             raise InputError(
                 f"{self.role}: the checkpoint and the model disagree about {len(odd)} trained "
                 f"tensors, such as {odd[0]}. Use the config that the run began with."

@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from threading import Timer
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -18,6 +19,9 @@ from actors.errors import InputError, ParleyError, RunError
 from orchestrator.jobs.status import Status
 
 _EXAMPLE = "the head node's dashboard, such as http://127.0.0.1:8265"
+# Seconds. Ray's monitor looks at a job once a second. If the job is deleted before the monitor
+# has seen it end, it comes back as a failed one.
+_MONITOR_LAG = 2.5
 
 
 class JobsApi:
@@ -79,7 +83,11 @@ class JobsApi:
                 if not self.status(job).ended:
                     self.kill(job)
                     self.wait(job)
-                self._about("DELETE", job)
+            Timer(_MONITOR_LAG, self._delete, [job]).start()
+
+    def _delete(self, job: str) -> None:
+        with suppress(ParleyError):
+            self._about("DELETE", job)
 
     def _about(self, method: str, job: str, action: str = "") -> Any:
         return self._request(method, f"jobs/{quote(job, safe='')}{action}", job)

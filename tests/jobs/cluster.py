@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -30,6 +31,13 @@ def until(condition, failed=lambda: None, pause=0.1):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(pause)
     return found
+
+
+def await_deletions():
+    """A client deletes its relay jobs a moment after it has answered."""
+    for thread in threading.enumerate():
+        if isinstance(thread, threading.Timer):
+            thread.join()
 
 
 class Cluster:

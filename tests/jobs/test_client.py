@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from parley import Client, InputError, RunError
+from tests.jobs.cluster import await_deletions
 from tests.runs import parley
 
 
@@ -41,6 +42,7 @@ def head():
         Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         state.address = f"http://127.0.0.1:{server.server_port}"
         yield state
+        await_deletions()
         server.shutdown()
 
 

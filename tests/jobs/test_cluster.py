@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from parley import Client, InputError, ParleyError
-from tests.jobs.cluster import BIN, WORKERS, Cluster
+from tests.jobs.cluster import BIN, WORKERS, Cluster, await_deletions
 from tests.jobs.gated import STEPS, GatedRun
 from tests.runs import Run, largest_difference, parley, tiny_settings
 from tests.tiny import tiny_model
@@ -40,6 +40,7 @@ def cluster(machines, monkeypatch):
     monkeypatch.setenv("RAY_API_SERVER_ADDRESS", machines.address)
     before = machines.jobs().keys()
     yield machines
+    await_deletions()
     for job in machines.jobs().keys() - before if machines.nodes else ():
         Client(machines.address).stop(job, now=True)
 
@@ -105,7 +106,9 @@ def test_scaling_changes_no_sample_and_a_refused_request_changes_nothing(
     assert_same(run, other)
     events = [(event["step"], event["kind"]) for event in run.lines("events")]
     assert events == [(1, "resize")] * 3 + [(2, "resize")]
-    assert not [job for job in cluster.jobs() if "relay" in job]
+    await_deletions()
+    # A starved Ray may bring a deleted job back, but only as a failed one.
+    assert {job["status"] for name, job in cluster.jobs().items() if "relay" in name} <= {"FAILED"}
     with pytest.raises(InputError, match="only a running job"):
         run.client.scale(run.job, {"rollout": 2})
 
@@ -164,6 +167,7 @@ def test_a_kill_during_a_resize_and_the_loss_of_the_head_lose_nothing(
     assert resized.result().step == 1
     run.arrive("step-2")
 
+    await_deletions()
     cluster.kill(*cluster.nodes)
     with pytest.raises(ParleyError, match="cannot reach"):
         run.client.status(run.job)

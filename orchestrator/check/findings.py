@@ -82,7 +82,7 @@ class Findings:
         trained = self.config.policy if isinstance(self.config, TrainConfig) else self.config
         assert isinstance(trained, TrainerConfig)
         assert self.train is not None
-        role = "model" if trained is self.config else "policy"
+        role = "policy" if self.stage == "train" else "model"
         local = Path(trained.model).expanduser()
         model = {
             "model": str(local.absolute()) if local.exists() else str(trained.model),

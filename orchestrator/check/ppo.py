@@ -1,9 +1,8 @@
 """The preflight of a PPO run."""
 
 import importlib.util
-from functools import partial
 
-from actors.bridge import CriticCodec, PolicyCodec, ReferenceCodec, ScorerCodec
+from actors.bridge import CriticCodec, PolicyCodec, ReferenceCodec, ScorerCodec, Vocabulary
 from actors.bridge.codec import Codec
 from actors.config import ModelConfig
 from actors.errors import InputError
@@ -57,20 +56,27 @@ def role_codecs(findings: Findings, config: TrainConfig) -> dict[str, Codec]:
             vocabulary = findings.add_model(role, settings)
             if role == "policy":
                 fingerprint = vocabulary.fingerprint
-            make = {
-                "policy": partial(PolicyCodec, rollout=config.rollout),
-                "critic": partial(CriticCodec, max_new_tokens=config.rollout.max_new_tokens),
-                "reference": partial(
-                    ReferenceCodec, policy_fingerprint=fingerprint or vocabulary.fingerprint
-                ),
-            }.get(role, ScorerCodec)
-            codecs[role] = make(vocabulary, settings)
+            codecs[role] = _codec(config, vocabulary, settings, fingerprint)
             shares = vocabulary.fingerprint == fingerprint and not role.startswith("rewards.")
             crossing = "samples" if role == "policy" else "shares ids" if shares else "by text"
             findings.roles[role].crossing = crossing
             if role == "reference" and fingerprint and not shares:
                 _require_k1(config)
     return codecs
+
+
+def _codec(
+    config: TrainConfig, vocabulary: Vocabulary, settings: ModelConfig, fingerprint: str | None
+) -> Codec:
+    """`fingerprint` is the policy's, unless its tokenizer did not load."""
+    match vocabulary.role:
+        case "policy":
+            return PolicyCodec(vocabulary, settings, config.rollout)
+        case "critic":
+            return CriticCodec(vocabulary, settings, config.rollout.max_new_tokens)
+        case "reference":
+            return ReferenceCodec(vocabulary, settings, fingerprint or vocabulary.fingerprint)
+    return ScorerCodec(vocabulary, settings)
 
 
 def _require_k1(config: TrainConfig) -> None:

@@ -44,9 +44,7 @@ def _show_roles(console: Console, roles: Mapping[str, RoleFindings]) -> None:
         table.add_row(*(row[heading] for heading in headings))
     console.print()
     console.print(table)
-    say(
-        console, "\nGiB is a rough estimate for one worker, with `dtype: auto` as half precision."
-    )
+    say(console, "\nGiB is a rough estimate for one worker, with `dtype: auto` as half precision.")
 
 
 def _figures(role: str, found: RoleFindings) -> dict[str, str]:

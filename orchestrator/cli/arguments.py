@@ -7,5 +7,5 @@ import typer
 Config = Annotated[str, typer.Argument(help="A YAML file, or a built-in recipe's name.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as run.steps=10."),
+    typer.Argument(metavar="KEY=VALUE", help="Settings to change, such as run.steps=10."),
 ]

@@ -129,7 +129,7 @@ def export(
 
 @app.command()
 def report(
-    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...")],
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR")],
     to: Annotated[Path | None, typer.Option(help="Default: RUN_DIR/report.html.")] = None,
 ) -> None:
     """Write one self-contained page about a run, or about several side by side."""

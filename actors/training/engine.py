@@ -93,6 +93,8 @@ class Engine:
                 dtype=weights_dtype(config),
                 remote_device="cpu" if config.offload == "parameters" else None,
             )
+            for buffer in model.buffers():  # DeepSpeed leaves these where they are.
+                buffer.data = buffer.data.to(self.device)
         else:
             model.to(self.device)
         self._adam = torch.optim.AdamW(

@@ -17,6 +17,8 @@ class Parking:
 
     def park(self, tensors: Iterable[Tensor], device: torch.device) -> None:
         """Of those on `device`. They must not be touched until `restore`."""
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # Other streams may still be using them.
         for tensor in tensors:
             storage = tensor.untyped_storage()
             if tensor.device == device and storage.nbytes() and storage.resizable():

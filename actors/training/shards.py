@@ -7,6 +7,7 @@ writing, so any number of them, at any ZeRO stage, can read the result. So can `
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -32,13 +33,15 @@ class Part(Mapping[str, Tensor]):
     """The tensors of one part, from the files of all ranks, read one at a time."""
 
     def __init__(self, folder: Path, part: str) -> None:
-        files = [safe_open(path, "pt") for path in sorted(folder.glob(f"{part}-*.safetensors"))]
+        paths = sorted(folder.glob(f"{part}-*.safetensors"))
+        files: list[Any] = [safe_open(path, "pt") for path in paths]
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
 
     def mismatches(self, shapes: Mapping[str, Sequence[int]]) -> list[str]:
         """The names that only one side has, or that have another shape here."""
-        own = {(name, *file.get_slice(name).get_shape()) for name, file in self._files.items()}
-        return sorted({name for name, *_ in own ^ {(n, *shape) for n, shape in shapes.items()}})
+        own = {(name, tuple(f.get_slice(name).get_shape())) for name, f in self._files.items()}
+        wanted = {(name, tuple(shape)) for name, shape in shapes.items()}
+        return sorted({name for name, _ in own ^ wanted})
 
     def __getitem__(self, name: str) -> Tensor:
         tensor: Tensor = self._files[name].get_tensor(name)

@@ -1,0 +1,39 @@
+"""What the two-rank tests run in each process. With `ALONE` as the world, in the test's own."""
+
+import contextlib
+import math
+
+from actors.errors import RunError
+from tests.training import roles
+
+
+def train(world, role, model, steps=2, resume=None, save_to=None, **settings):
+    trainer = roles.build(role, model, world, **settings)
+    if resume:
+        trainer.load(*resume)
+    updates = [roles.update(trainer) for _ in range(steps)]
+    counters = roles.save(trainer, save_to) if save_to else None
+    return {"weights": roles.weights(trainer), "updates": updates, "counters": counters}
+
+
+def step_on(world, model, batches, **settings):
+    """For each batch in turn: this rank's log-probs and its update. Then Adam's first moment."""
+    policy = roles.build("policy", model, world, **settings)
+    seen = []
+    for batch in batches:
+        mine = [item.example.transcript for item in roles.share(policy, batch)]
+        seen.append((policy.logprobs(mine), roles.update(policy, batch)))
+    return seen, roles.gradients(policy)
+
+
+def train_roughly(world, role, model, **settings):
+    """Two good updates. Between them, one that is not finite on the last rank, and a sleep."""
+    trainer = roles.build(role, model, world, **settings)
+    updates = [roles.update(trainer)]
+    poison = math.nan if world.rank == world.size - 1 else 1.0
+    with contextlib.suppress(RunError):
+        updates.append(roles.update(trainer, roles.batch_for(trainer, poison)))
+    trainer.sleep()
+    trainer.wake()
+    updates.append(roles.update(trainer))
+    return {"weights": roles.weights(trainer), "updates": updates}

@@ -1,0 +1,110 @@
+"""The four roles that train, each with a fixed batch. Also runs in the two-rank processes."""
+
+import time
+
+import numpy as np
+import torch
+
+from actors.batches import CriticExample, Demonstration, Pair, PolicyExample, Weighted
+from actors.bridge import PolicyCodec, Row, Vocabulary
+from actors.config import CriticConfig, LossConfig, PolicyConfig, RolloutConfig, TrainerConfig
+from actors.critic import Critic
+from actors.policy import Policy
+from actors.rendezvous import World
+from actors.supervised import Imitator, Ranker
+
+ALONE = World()
+ROLLOUT = RolloutConfig(max_new_tokens=24)
+TEXTS = [
+    ("Say:", " the cat"),
+    ("Say:", " a"),
+    ("A longer prompt, this:", " abba"),
+    ("Why?", " in the end it is"),
+    ("x", " yz"),
+]
+# With a large epsilon, Adam's step follows the gradient's size, so a wrong scale shows.
+SETTINGS = {"dtype": "fp32", "lr": 0.05, "eps": 0.1, "max_grad_norm": 0.0, "timeout": 120.0}
+
+
+def build(role, model, world=ALONE, loss=None, add_tokens=(), **settings):
+    settings, loss = SETTINGS | {"model": model} | settings, loss or LossConfig()
+    if role == "policy":
+        return Policy(PolicyConfig(**settings), ROLLOUT, loss, 0, world)
+    if role == "critic":
+        return Critic(CriticConfig(**settings), loss, ROLLOUT.max_new_tokens, 0, world)
+    if role == "imitator":
+        return Imitator(TrainerConfig(**settings), list(add_tokens), 0, world)
+    return Ranker(TrainerConfig(**settings), 0, world)
+
+
+def policy_codec(model):
+    config = PolicyConfig(model=model)
+    return PolicyCodec(Vocabulary.load("policy", config), config, ROLLOUT)
+
+
+def transcripts(codec, texts=TEXTS):
+    return [codec.from_text(Row(prompt), response) for prompt, response in texts]
+
+
+def floats(*numbers):
+    return np.array(numbers, np.float32)
+
+
+def wave(transcript, phase=0):
+    """[actions] Numbers of both signs."""
+    return np.sin(phase + 1 + np.arange(len(transcript.action_ids), dtype=np.float32))
+
+
+def batch_for(trainer, factor=1.0):
+    if isinstance(trainer, Policy):
+        examples = [PolicyExample(t, wave(t)) for t in transcripts(trainer.codec)]
+    elif isinstance(trainer, Critic):
+        sampled = transcripts(policy_codec(trainer.config.model))
+        examples = [CriticExample(t, wave(t) / 10, wave(t, 1)) for t in sampled]
+    elif isinstance(trainer, Imitator):
+        examples = [Demonstration(Row(prompt), response) for prompt, response in TEXTS]
+    else:
+        examples = [Pair(Row(prompt), response, " no") for prompt, response in TEXTS]
+    return [Weighted(example, factor / 40) for example in examples]
+
+
+def share(trainer, items):
+    return items[trainer.engine.world.rank :: trainer.engine.world.size]
+
+
+def update(trainer, batch=None, lr_scale=1.0):
+    """One optimizer step, on this rank's share of the batch."""
+    mine = share(trainer, batch or batch_for(trainer))
+    return trainer.update(mine, lr_scale, *[0.0] * isinstance(trainer, Policy))
+
+
+def weights(trainer):
+    """What the model computes with, as opposed to the optimizer's copy."""
+    named = dict(trainer.model.pretrained.named_parameters())
+    with trainer.engine.gathered(named.values()):
+        return {name: p.detach().to("cpu", torch.float32, copy=True) for name, p in named.items()}
+
+
+def gradients(trainer):
+    """After the first update, Adam's first moment is a tenth of the gradient."""
+    named = trainer.model.pretrained.named_parameters()
+    return {n: 10 * trainer.engine.read(p, "exp_avg").cpu() for n, p in named if p.requires_grad}
+
+
+def save(trainer, folder):
+    counters = trainer.save(folder)
+    while trainer.saved() is None:
+        time.sleep(0.005)
+    return counters
+
+
+def close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def same(actual, expected):
+    close(actual, expected, 0)
+
+
+def distance(one, other):
+    return float(torch.cat([(one[name] - other[name]).flatten() for name in one]).norm())

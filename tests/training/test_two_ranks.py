@@ -1,0 +1,118 @@
+"""The layout does not change the result."""
+
+import numpy as np
+import pytest
+import torch
+
+from actors.batches import PolicyExample, Weighted
+from actors.bridge import Row
+from actors.config import LoraConfig, TrainerConfig
+from actors.export import Export, export_checkpoint
+from orchestrator.algorithm.config import AlgorithmConfig
+from orchestrator.algorithm.minibatches import deal
+from tests.tiny import tiny_model
+from tests.training import plain, ranks, roles
+from tests.training.roles import ALONE, close, same
+
+# Odd sizes, so that no tensor divides evenly between two ranks.
+ODD = {"hidden_size": 33, "num_attention_heads": 1, "intermediate_size": 35}
+
+
+def assert_same_training(pair, alone):
+    same(pair[0]["weights"], pair[1]["weights"])
+    close(pair[0]["weights"], alone["weights"])
+    for first, second, whole in zip(*(run["updates"] for run in (*pair, alone)), strict=True):
+        assert [first.grad_norm, second.grad_norm] == pytest.approx([whole.grad_norm] * 2, rel=1e-4)
+        total = first.sums["loss"] + second.sums["loss"]
+        assert total == pytest.approx(whole.sums["loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("role", ["policy", "critic"])
+def test_f27_two_ranks_give_the_one_rank_update_and_refuse_a_bad_one_together(
+    two_ranks, role, stage
+):
+    model = tiny_model(**ODD)
+    pair = two_ranks(
+        ranks.train_roughly, role, model, zero_stage=stage, micro_batch_tokens=16, max_grad_norm=0.2
+    )
+    assert_same_training(pair, ranks.train(ALONE, role, model, zero_stage=0, max_grad_norm=0.2))
+
+
+@pytest.mark.parametrize(
+    ("role", "family", "settings"),
+    [
+        ("imitator", "gpt2", {"zero_stage": 3, "offload": "parameters", "lora": LoraConfig()}),
+        ("ranker", "opt", {"zero_stage": 2, "offload": "optimizer"}),
+        ("ranker", "bloom", {"zero_stage": 3, "gradient_checkpointing": True}),
+    ],
+)
+def test_f8_the_supervised_stages_save_memory_on_two_ranks(two_ranks, role, family, settings):
+    pair = two_ranks(ranks.train, role, tiny_model(family), micro_batch_tokens=16, **settings)
+    alone = ranks.train(ALONE, role, tiny_model(family), zero_stage=0, lora=settings.get("lora"))
+    assert_same_training(pair, alone)
+
+
+@pytest.mark.parametrize("budget", [1, 4096])
+def test_f28_the_token_mean_is_the_same_for_any_micro_batch_and_any_ranks(two_ranks, budget):
+    codec, model = roles.policy_codec(tiny_model()), plain.language_model(tiny_model())
+    short, long = (codec.transcript(Row("p"), [5, 6], range(10, 10 + n)) for n in (1, 9))
+    (dealt,) = deal([1, 9], AlgorithmConfig(), np.random.default_rng(0))
+    batch = [
+        Weighted(PolicyExample(short, np.ones(1, np.float32)), dealt[0]),
+        Weighted(PolicyExample(long, -np.ones(9, np.float32)), dealt[1]),
+    ]
+    loss = (plain.logprobs(model, long).sum() - plain.logprobs(model, short).sum()) / 10
+    expected = plain.gradients(model, loss)
+    for results in (
+        [ranks.step_on(ALONE, tiny_model(), [batch], micro_batch_tokens=budget)],
+        two_ranks(ranks.step_on, tiny_model(), [batch], micro_batch_tokens=budget),
+    ):
+        assert sum(seen[0][1].sums["loss"] for seen, _ in results) == pytest.approx(0.8)
+        close(results[0][1], expected)
+
+
+@pytest.mark.parametrize("budget", [1, 4096])
+def test_f29_five_samples_and_then_one_on_two_zero3_ranks(two_ranks, budget):
+    model = plain.language_model(tiny_model())
+    sampled = roles.transcripts(roles.policy_codec(tiny_model()))
+    five = [Weighted(PolicyExample(t, roles.wave(t)), 0.1) for t in sampled]
+    results = two_ranks(
+        ranks.step_on, tiny_model(), [five, five[:1]], zero_stage=3, micro_batch_tokens=budget, lr=0
+    )
+    logprobs = [plain.logprobs(model, transcript) for transcript in sampled]
+    for rank, (seen, _) in enumerate(results):
+        for count, (inferred, update) in zip((5, 1), seen, strict=True):
+            expected = [each.detach().numpy() for each in logprobs[:count][rank::2]]
+            close(inferred, expected)
+            close(update.outputs, expected)
+    losses = [
+        -0.1 * p @ torch.tensor(roles.wave(t)) for p, t in zip(logprobs, sampled, strict=True)
+    ]
+    close(results[0][1], plain.gradients(model, 0.9 * sum(losses) + losses[0]))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_two_ranks_resume_on_one_and_one_on_two(two_ranks, stage, tmp_path):
+    run = ("policy", tiny_model(**ODD))
+    first = two_ranks(ranks.train, *run, save_to=tmp_path / "a", zero_stage=stage)[0]
+    resume = (tmp_path / "a", first["counters"])
+    second = ranks.train(ALONE, *run, resume=resume, save_to=tmp_path / "b", zero_stage=stage)
+    resume = (tmp_path / "b", second["counters"])
+    last = two_ranks(ranks.train, *run, resume=resume, zero_stage=stage)
+    expected = ranks.train(ALONE, *run, steps=6, zero_stage=0)["weights"]
+    for rank in last:
+        close(rank["weights"], expected)
+
+
+@pytest.mark.parametrize(("family", "stage"), [("gpt2", 3), ("llama", 2)])
+def test_f36_an_export_from_two_ranks_holds_the_trained_weights(two_ranks, family, stage, tmp_path):
+    model = tiny_model(family)
+    trained = two_ranks(ranks.train, "policy", model, save_to=tmp_path / "saved", zero_stage=stage)
+    config = TrainerConfig(model=model, dtype="fp32")
+    export_checkpoint(
+        Export("policy", tmp_path / "saved", config, [], False, None), tmp_path / "to"
+    )
+    exported = plain.weights(plain.language_model(tmp_path / "to"))
+    same(exported, trained[0]["weights"])
+    assert roles.distance(exported, plain.weights(plain.language_model(model))) > 0.1

@@ -95,6 +95,12 @@ class FrozenConfig(ModelConfig):
     quantize: Literal["none", "8bit", "4bit"] = "none"
     """Load the weights in fewer bits. Needs the `quantized` extra."""
 
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        spread = (getattr(self, "gpus", None) or 0) > 1
+        if getattr(self, "group", None) and (spread or self.quantize != "none"):
+            yield "group: a model that is spread or quantized cannot leave its GPU between turns"
+
 
 @dataclass(kw_only=True)
 class LoraConfig(Section):

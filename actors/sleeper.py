@@ -1,18 +1,18 @@
-"""How a frozen model takes turns on a shared GPU."""
+"""How a frozen model takes turns on a shared GPU. The config loader imports this, so torch waits."""
 
 from typing import Any
-
-import torch
-
-from actors.models.placement import default_device
 
 
 class Sleeper:
     model: Any
 
     def sleep(self) -> None:
+        import torch
+
         self.model.to("cpu")
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
+        from actors.models.placement import default_device
+
         self.model.to(default_device())

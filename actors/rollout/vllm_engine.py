@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+import torch
 
 from actors.bridge import PolicyCodec
 from actors.config import PolicyConfig, RolloutConfig
@@ -68,6 +69,9 @@ class VllmEngine:
         self._config = config
         self._codec = codec
         arguments = engine_arguments(config, policy, longest, default_device().type == "cuda")
+        if arguments["enforce_eager"]:
+            # vLLM would still compile one line of its sampler, at a cost of many seconds.
+            torch.compiler.set_stance("force_eager")
         self._can_sleep = arguments.get("enable_sleep_mode", False)
         self._sleeping: set[str] = set()
         self._calls = itertools.count()

@@ -1,5 +1,6 @@
 """The one Ray actor. It hosts any role, and is all that a role ever sees of Ray."""
 
+import gc
 import os
 import pkgutil
 import socket
@@ -39,6 +40,8 @@ class Crash(Exception):
 
 
 class Host:
+    _role: Any = None
+
     def prepare(self, environment: Mapping[str, str], log: Path) -> Process:
         """Runs before torch is imported, which reads the environment once."""
         host = ray.util.get_node_ip_address()
@@ -60,13 +63,21 @@ class Host:
     def start(self, role: str, arguments: Mapping[str, Any]) -> list[str]:
         """Build the role from its import path. Returns what it has to tell the user."""
         with _reported():
+            # Loading makes millions of objects that never die, and searching them is slow.
+            gc.disable()
             self._role = pkgutil.resolve_name(role)(**arguments)
+            gc.collect()
+            gc.freeze()
+            gc.enable()
             return list(getattr(self._role, "notes", list)())
 
-    def use_threads(self, count: int) -> None:
-        os.environ["OMP_NUM_THREADS"] = str(count)
+    def fit_in(self, workers: int, threads: int) -> None:
+        """Adapt to the size of the group, whose workers divide cores and rate limits."""
+        if config := getattr(self._role, "config", None):
+            config.workers = workers
+        os.environ["OMP_NUM_THREADS"] = str(threads)
         if torch := sys.modules.get("torch"):
-            torch._C.set_num_threads(count)  # vLLM replaces the public function with a warning.
+            torch._C.set_num_threads(threads)  # vLLM replaces the public function with a warning.
 
     def call(self, method: str, *args: Any) -> tuple[Any, float]:
         """The result, and the seconds that it took. "module:function" needs no role."""

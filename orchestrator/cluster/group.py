@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from actors.config import WorkersConfig
@@ -21,6 +21,8 @@ _LIBRARIES = {
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # Huge pages for big tensors. Without them, page faults take half of a small CPU update.
+    "THP_MEM_ALLOC_ENABLE": "1",
 }
 _MEMORY_ADVICE = (
     ". To use less memory, try lora, gradient_checkpointing, zero_stage=3 with more workers, "
@@ -103,7 +105,7 @@ class Group:
         return f"{loss}; micro_batch_tokens is now {budget // 2}"
 
     async def _shift(self, method: str) -> None:
-        if self._need.gpus:
+        if self._need.gpus and self._need.computes:
             with suppress(WorkerLost):  # The group's next call finds the gap, and deals with it.
                 await together(worker.call(method) for worker in self.workers if worker.ready)
 
@@ -148,14 +150,15 @@ class Group:
                 return math.ceil(self._need.cpus or 1)
             return max(worker.process.cores // neighbours[worker.process.node], 1)
 
-        await together(worker.ask("use_threads", threads(worker)) for worker in live)
+        await together(worker.ask("fit_in", self.size, threads(worker)) for worker in live)
 
     async def _introduce(self, fresh: Sequence[Worker]) -> list[dict[str, Any]]:
         """Constructor arguments that differ from worker to worker."""
         return [{} for _ in fresh]
 
     async def _load(self, worker: Worker, extras: Mapping[str, Any]) -> list[str]:
-        arguments = {"config": self._role.config, **self._role.arguments, **extras}
+        config = replace(self._role.config, workers=self.size)
+        arguments = {"config": config, **self._role.arguments, **extras}
         patience = max(self._role.config.timeout, _LOADING)
         notes: list[str] = await worker.ask("start", self._role.path, arguments, timeout=patience)
         return notes

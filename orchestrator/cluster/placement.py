@@ -21,6 +21,7 @@ from orchestrator.cluster import plan
 
 _AUTOSCALING_WAIT = 600.0
 _SETTLING = 3.0  # Seconds in which Ray learns that resources were given back.
+_PLACING = 20.0  # Seconds in which Ray makes a reservation for which there is room.
 _MOVING = 90.0  # Seconds in which Ray notices a dead node and moves its groups.
 
 
@@ -65,7 +66,7 @@ class Placement:
             )
             for index, pool in enumerate(wanted)
         ]
-        patience = max(self.wait, 10)
+        patience = max(self.wait, _PLACING if targets else 0)
         if not await _placed(groups, patience):
             for group in groups:
                 ray.util.remove_placement_group(group)

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from actors.batches import Demonstration, Pair
 from actors.bridge.transcript import Row
 from actors.errors import InputError
 from orchestrator.data import shapes
 from orchestrator.data.examples import Examples, Pool
 from orchestrator.data.formats import read_records
 from orchestrator.data.records import BadRow, BadSource, fold
-from orchestrator.data.shapes import Demonstration, Fields, Pair
+from orchestrator.data.shapes import Fields
 from orchestrator.data.sources import Source, parse_sources
 from orchestrator.data.spool import Spool, encode
 

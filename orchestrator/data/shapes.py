@@ -5,9 +5,9 @@ import math
 import os.path
 import re
 import reprlib
-from dataclasses import dataclass
 from typing import Any, cast
 
+from actors.batches import Demonstration, Pair
 from actors.bridge.transcript import Message, Prompt, Row
 from orchestrator.data.records import BadRow, fold
 
@@ -15,24 +15,6 @@ RESPONSE_KEYS = ("response", "completion")
 CONVERSATION_KEYS = ("messages", "conversations")
 _USUAL_PROMPT_KEYS = ("prompt", "question", "instruction", "problem", "query", "input", "text")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-
-
-@dataclass(frozen=True, slots=True)
-class Demonstration:
-    """A prompt and the response to imitate."""
-
-    row: Row
-    response: str
-
-
-@dataclass(frozen=True, slots=True)
-class Pair:
-    """A prompt, a better response and a worse one."""
-
-    row: Row
-    chosen: str
-    rejected: str
-    margin: float | None = None
 
 
 class Fields:

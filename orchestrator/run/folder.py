@@ -63,6 +63,11 @@ class RunFolder:
             with (self.path / name).open("a", encoding="utf-8") as file:
                 file.write(lines)
 
+    def records(self, name: str) -> Iterator[dict[str, Any]]:
+        if (path := self.path / name).exists():
+            with path.open("rb") as file:
+                yield from map(json.loads, file)
+
     def rewind(self, step: int) -> None:
         """Remove what was recorded after `step`, and any line that a kill cut short."""
         for path in (self.path / name for name in _BY_STEP):

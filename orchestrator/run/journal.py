@@ -30,7 +30,6 @@ class Journal:
         self._health = Health(plain(config))
         self._workers: dict[str, list[dict[str, Any]]] = {}
         self._said: set[str] = set()
-        self._sent: dict[str, int] = {}
         self._loggers = open_loggers(config.run.loggers, folder.path, plain(config))
 
     @contextmanager
@@ -57,11 +56,15 @@ class Journal:
             self._said.add(kind)
             terminal.say(self._console, f"warning: {text}", "yellow")
 
-    def event(self, kind: str, role: str | None, message: str, began: float) -> None:
+    def event(
+        self, kind: str, role: str | None, message: str, began: float, steps_lost: int = 0
+    ) -> None:
         """A recovery, resize or resume that started at the monotonic time `began`."""
         seconds = round(time.monotonic() - began, 2)
         record = {"step": self.step, "kind": kind, "role": role, "message": message}
-        self.folder.append("events.jsonl", [record | {"seconds": seconds}])
+        self.folder.append(
+            "events.jsonl", [record | {"seconds": seconds, "steps_lost": steps_lost}]
+        )
         terminal.say(self._console, f"{kind}: {message} ({seconds:.1f} s)", "cyan")
 
     def workers_changed(self, role: str, processes: Sequence[Any]) -> None:
@@ -76,6 +79,9 @@ class Journal:
         """Back to the end of `step`, or with None to before the first evaluation."""
         self.step = step or 0
         self.folder.rewind(-1 if step is None else step)
+        self._health = Health(plain(self._config))
+        for record in self.folder.records("metrics.jsonl"):
+            self._health.observe(record)
         self.timeline.drain()
         self._bar.rewind(self.step)
 
@@ -98,7 +104,5 @@ class Journal:
         finite = {key: float(value) for key, value in metrics.items() if math.isfinite(value)}
         record = {"step": step, **dict.fromkeys(metrics), **finite}
         self.folder.append(name, [record])
-        if step > self._sent.get(name, -1):  # A logger cannot take back a step that is redone.
-            self._sent[name] = step
-            self._loggers.log(step, finite)
+        self._loggers.log(step, finite)
         return record

@@ -173,7 +173,7 @@ class Runner:
                 loss = again.loss
         step = self._journal.step
         story = f"{story}; back to step {step}, with {reached - step} finished steps to redo"
-        self._journal.event("recovery", first.role, story, began)
+        self._journal.event("recovery", first.role, story, began, reached - step)
 
     async def _serve_requests(self) -> None:
         while request := await self._remote.next_request(self._journal.step):

@@ -9,6 +9,7 @@ from actors.bridge.transcript import Tokens, Transcript
 from actors.config import FrozenConfig
 from actors.errors import InputError
 from actors.rewards.rewarder import Fallback, Rewarder, RewarderConfig, Score
+from actors.sleeper import Sleeper
 
 
 @dataclass(kw_only=True)
@@ -28,7 +29,7 @@ class ModelRewarderConfig(RewarderConfig, FrozenConfig):
             yield f"on_overflow: needs fail, drop or a finite number, not {self.on_overflow}"
 
 
-class ModelRewarder(Rewarder):
+class ModelRewarder(Rewarder, Sleeper):
     """Imports its libraries late, because the config loader imports this module too."""
 
     Config = ModelRewarderConfig

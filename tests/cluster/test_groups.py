@@ -1,0 +1,193 @@
+import asyncio
+import contextlib
+import json
+import os
+import signal
+
+import psutil
+import pytest
+
+from actors.config import PolicyConfig, ReferenceConfig, RolloutConfig
+from actors.errors import InputError, RunError
+from orchestrator.config.schema import JobConfig, RunConfig
+from orchestrator.run.folder import RunFolder
+from orchestrator.run.journal import Journal
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+@contextlib.asynccontextmanager
+async def started(path, arguments=None, wait_for_nodes=None, before=None, **configs):
+    from orchestrator.cluster.fleet import Fleet
+    from orchestrator.cluster.group import Role
+
+    run = RunConfig(dir=str(path), max_retries=2, wait_for_nodes=wait_for_nodes)
+    dummy = "tests.cluster.dummies:Doubler"
+    roles = [Role(name, dummy, config, arguments or {}) for name, config in configs.items()]
+    with RunFolder.open(run.dir) as folder:
+        sizes = {name: config.workers for name, config in configs.items()}
+        fleet = Fleet(roles, sizes, run, Journal(folder, JobConfig(run=run)))
+        try:
+            if before:
+                before(folder)
+            await fleet.start()
+            yield fleet
+        finally:
+            fleet.stop()
+
+
+def frozen(**settings):
+    return ReferenceConfig(**{"gpus": 0} | settings)
+
+
+def one_each(count):
+    return [[index] for index in range(count)]
+
+
+def events(path):
+    return [
+        json.loads(line)["message"] for line in (path / "events.jsonl").read_text().splitlines()
+    ]
+
+
+def reserved():
+    import ray
+
+    return [g for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"]
+
+
+async def gone(pid):
+    for _ in range(300):
+        if not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+            return True
+        await asyncio.sleep(0.1)
+    return False
+
+
+async def test_results_keep_their_order_across_workers_and_resizes(tmp_path):
+    async with started(tmp_path, role=frozen(workers=2)) as fleet:
+        group = fleet.frozen["role"]
+        results = await group.map("double", [1, 2, 3], [[2, 0], [1]])
+        assert [number for number, _ in results] == [2, 4, 6]
+        assert results[0][1] == results[2][1] != results[1][1]
+        await group.resize(1)
+        assert await group.map("double", [5, 6], one_each(2)) == [
+            (10, results[0][1]),
+            (12, results[0][1]),
+        ]
+        assert await gone(results[1][1])
+
+
+async def test_a_dead_worker_is_replaced_and_its_work_redone(tmp_path):
+    async with started(tmp_path, role=frozen()) as fleet:
+        marker = str(tmp_path / "died")
+        assert await fleet.frozen["role"].map("die_once", [marker], [[0]]) == [marker]
+    assert events(tmp_path) == ["role worker 0 died; replaced"]
+
+
+async def test_a_stopped_worker_is_killed_at_its_deadline(tmp_path):
+    async with started(tmp_path, role=frozen(timeout=3)) as fleet:
+        group = fleet.frozen["role"]
+        os.kill(pid := group.workers[0].process.pid, signal.SIGSTOP)
+        assert (await group.map("double", [4], [[0]]))[0][0] == 8
+        assert await gone(pid)
+    assert events(tmp_path) == ["role worker 0 gave no answer in 3 s; replaced"]
+
+
+async def test_a_failure_that_repeats_ends_with_the_original_error(tmp_path):
+    async with started(tmp_path, role=frozen()) as fleet:
+        with pytest.raises(
+            RunError, match=r"role worker 0 raised KeyError: 'always' \(attempts: 3"
+        ):
+            await fleet.frozen["role"].map("fail", [1], [[0]])
+
+
+async def test_running_out_of_memory_halves_the_token_budget(tmp_path):
+    async with started(tmp_path, role=frozen(micro_batch_tokens=4096)) as fleet:
+        assert await fleet.frozen["role"].map("allocate", [0], [[0]]) == [1024]
+
+
+async def test_f8_memory_that_never_suffices_ends_with_advice(tmp_path):
+    async with started(tmp_path, role=frozen(micro_batch_tokens=2**20)) as fleet:
+        with pytest.raises(
+            RunError, match=r"MemoryError.*lora, gradient_checkpointing, zero_stage"
+        ):
+            await fleet.frozen["role"].map("allocate", [0], [[0]])
+
+
+async def test_f30_a_plan_that_cannot_fit_is_refused_and_reserves_nothing(tmp_path):
+    roles = {"policy": PolicyConfig(workers=4), "rollout": RolloutConfig(tensor_parallel=2)}
+    with pytest.raises(InputError, match=r"Needed: 6 GPU.*Available, node by node: 4 GPU, 2 CPU"):
+        async with started(tmp_path, **roles):
+            pass
+    with pytest.raises(InputError, match=r"after 1 s.*accelerator-type=H100"):
+        async with started(tmp_path, wait_for_nodes=1, role=frozen(accelerator="H100")):
+            pass
+    assert not reserved()
+
+
+async def test_a_plan_waits_for_room_when_told_to(tmp_path):
+    async def second():
+        async with started(tmp_path / "b", wait_for_nodes=120, role=frozen(cpus=2)) as fleet:
+            return await fleet.frozen["role"].map("double", [1], [[0]])
+
+    async with started(tmp_path / "a", role=frozen(cpus=2)):
+        waiting = asyncio.create_task(second())
+        await asyncio.sleep(5)
+        assert not waiting.done()
+    assert (await waiting)[0][0] == 2
+
+
+async def test_f31_an_error_while_loading_names_the_role(tmp_path):
+    with pytest.raises(
+        RunError, match="while loading, role worker 0 raised ValueError: no such layer"
+    ):
+        async with started(tmp_path, {"loads": False}, role=frozen()):
+            pass
+
+
+async def test_a_trainer_that_does_not_see_the_run_folder_is_refused(tmp_path):
+    def hide(folder):
+        folder.mark[0].unlink()
+
+    with pytest.raises(InputError, match=r"run.dir: policy worker 0, on 127.0.0.1, does not see"):
+        async with started(tmp_path, before=hide, policy=PolicyConfig(gpus=0)):
+            pass
+
+
+async def devices(fleet, role):
+    group = fleet.groups[role]
+    return await group.map("devices", [0] * group.size, one_each(group.size))
+
+
+async def test_separate_groups_get_disjoint_gpus(tmp_path):
+    roles = {"rollout": RolloutConfig(tensor_parallel=2), "policy": PolicyConfig()}
+    async with started(tmp_path, **roles, halves=frozen(gpus=0.5, workers=2)) as fleet:
+        (engine,), (policy,) = await devices(fleet, "rollout"), await devices(fleet, "policy")
+        first, second = await devices(fleet, "halves")
+    assert len(engine) == 2
+    assert first == second
+    assert sorted(engine + policy + first) == ["0", "1", "2", "3"]
+
+
+async def test_a_shared_group_gets_the_same_gpus(tmp_path):
+    roles = {
+        "reference": frozen(gpus=2, group="all", workers=2),
+        "policy": PolicyConfig(workers=4, group="all"),
+    }
+    async with started(tmp_path, **roles) as fleet:
+        wide, ranks = await devices(fleet, "reference"), await devices(fleet, "policy")
+    assert wide == [ranks[0] + ranks[1], ranks[2] + ranks[3]]
+    assert len({gpu for (gpu,) in ranks}) == 4
+
+
+async def test_roles_that_share_a_gpu_take_turns_and_make_room(tmp_path):
+    log = tmp_path / "turns"
+    roles = {name: frozen(gpus=1, group="all", model=name, template=str(log)) for name in "ab"}
+    async with started(tmp_path, **roles) as fleet:
+        await asyncio.gather(*(fleet.frozen[n].map("work", [log], [[0]]) for n in "aab"))
+    assert log.read_text().splitlines() == [
+        "a sleep",  # So that b can load.
+        *("b sleep", "a wake", "a begin", "a end", "a begin", "a end"),
+        *("a sleep", "b wake", "b begin", "b end"),
+    ]

@@ -1,0 +1,157 @@
+"""Both engines, against plain transformers on the weights that were sent."""
+
+import numpy as np
+import pytest
+import torch
+
+from actors.config import LoraConfig
+from actors.errors import RunError
+from actors.models.lora import plain_tensors
+from actors.weights import bucket
+from actors.weights.plug import SyncFailed
+from tests.rollout import remote
+from tests.tiny import tiny_model
+
+PROMPTS = ["the cat", "a", "the same long prompt, " * 4]
+EXACT = 1e-2 if torch.cuda.is_available() else 1e-3  # Some GPU kernels multiply in TF32.
+
+
+@pytest.fixture(
+    scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
+)
+def pair(request):
+    with remote.process() as executor:
+        yield lambda *args, **settings: remote.Pair(executor, request.param, *args, **settings)
+
+
+def ids(samples):
+    return [sample.transcript.action_ids.tolist() for sample in samples]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("llama", {"tie_word_embeddings": False}),
+        ("gpt2", {}),
+        ("gpt_neox", {"num_attention_heads": 1}),
+        ("qwen2", {"num_attention_heads": 1}),
+        ("opt", {"num_attention_heads": 1}),
+        ("bloom", {"n_head": 1}),
+    ],
+)
+def test_f21_f22_the_engine_follows_large_updates(pair, family, settings):
+    both = pair(tiny_model(family, **settings), engine_args={"block_size": 32})
+    both.sync()
+    before = both.sample(PROMPTS)
+    assert both.gap(before) < EXACT
+    both.perturb()
+    assert both.gap(before) > 0.1
+    both.call("sleep").result()
+    both.sync()
+    both.call("wake").result()
+    after = both.sample(PROMPTS)
+    assert both.gap(after) < EXACT
+    assert {sample.version for sample in after} == {1}
+
+
+def test_f10_spare_rows_are_never_sampled(pair):
+    both = pair(tiny_model("llama", vocab_size=264), ignore_eos=True)
+    with torch.no_grad():
+        head = plain_tensors(both.model)["lm_head.weight"]
+        head[262], head[263] = 100 * head[7], -100 * head[7]  # One of the two always dominates.
+    both.sync()
+    samples = both.sample(PROMPTS)
+    assert max(map(max, ids(samples))) < 259
+    assert both.gap(samples) < EXACT
+
+
+def test_f20_logprobs_are_after_temperature_and_before_top_p(pair):
+    both = pair(tiny_model("llama"), temperature=0.5, top_p=0.8)
+    both.sync()
+    samples = both.sample(PROMPTS)
+    assert both.gap(samples) < EXACT
+    for sample in samples:
+        chances = np.exp(both.distribution(sample))
+        for row, action in zip(chances, sample.transcript.action_ids, strict=True):
+            assert row[row > row[action]].sum() < 0.8 + 1e-3
+
+
+def test_f17_endings_are_told_apart_and_ids_stay_as_sampled(pair):
+    both = pair(tiny_model("llama"), stop=["e", "t", "a", "o"], max_new_tokens=40)
+    both.sync()
+    samples = both.sample(["the"], seeds=range(64))
+    stops = both.vocabulary.tokenizer.convert_tokens_to_ids(["e", "t", "a", "o", "<pad>"])
+    for sample in samples:
+        *body, last = sample.transcript.action_ids
+        expected = "eos" if last == 2 else "stop" if last in stops else "length"
+        assert sample.transcript.finish == expected
+        assert not {2, *stops} & set(body)
+        assert expected != "length" or len(body) == 39
+    assert {sample.transcript.finish for sample in samples} == {"eos", "stop", "length"}
+
+    alone = both.sample(["the"], seeds=[5])
+    assert ids(alone) == ids(samples[5:6]), "a seed, and not its neighbours, decides a sample"
+
+
+def test_f22_an_incomplete_or_corrupt_sync_takes_the_engine_out_of_service(pair, monkeypatch):
+    both = pair(tiny_model("llama"))
+    both.sync()
+    with pytest.raises(RunError, match="asked for weights version 1, but it holds version 0"):
+        both.call("generate", [], 1).result()
+
+    def refused(reason):
+        with pytest.raises(SyncFailed, match=reason):
+            both.sync()
+        with pytest.raises(RunError, match="no whole set"):
+            both.sample(PROMPTS)
+        monkeypatch.undo()
+        both.connect()
+
+    fill, pack = bucket.fill, bucket.pack
+    monkeypatch.setattr(bucket, "fill", lambda tensors, limit: fill(list(tensors)[:-1], limit))
+    refused("1 tensors never came, such as lm_head")
+    monkeypatch.delitem(both.sender._base, "model.norm.weight")  # It is not even announced.
+    refused("1 tensors never came, such as model.norm")
+    monkeypatch.setattr(
+        bucket, "pack", lambda tensors: (pack(tensors)[0], pack(tensors)[1].roll(8))
+    )
+    refused("failed its checksum")
+
+    both.perturb()
+    both.sync()
+    assert both.gap(both.sample(PROMPTS)) < EXACT
+
+
+def test_weights_pass_through_a_window_smaller_than_a_tensor(pair):
+    both = pair(tiny_model("llama"), bucket_mb=0.01)
+    both.connect(window=True)
+    both.perturb()
+    both.sync()
+    assert both.gap(both.sample(PROMPTS)) < EXACT
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_f23_a_lora_sync_sends_only_the_adapters(pair, family):
+    both = pair(tiny_model(family), policy={"lora": LoraConfig(rank=2)}, bucket_mb=1)
+    whole = both.sync()
+    both.perturb()
+    assert both.sync() < whole / 5
+    assert both.gap(both.sample(PROMPTS)) < EXACT
+
+
+def test_f23_a_bf16_base_is_unchanged_by_a_hundred_syncs(pair):
+    both = pair(
+        tiny_model("llama"), policy={"lora": LoraConfig(rank=2), "dtype": "bf16"}, bucket_mb=1
+    )
+    initial = {name: tensor.clone() for name, tensor in both.model.state_dict().items()}
+    both.sync()
+    before = both.sample(PROMPTS[:1])
+    for _ in range(99):
+        both.perturb(0.02)
+        both.sync()
+    assert ids(both.sample(PROMPTS[:1])) != ids(before)
+    both.model.load_state_dict(initial)
+    both.sync()
+    for first, second in zip(before, both.sample(PROMPTS[:1]), strict=True):
+        np.testing.assert_array_equal(first.logprobs, second.logprobs)

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --constraint constraints.txt
+EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,vllm)
+
+.PHONY: demo test test-gpu lint install
+
+demo: install
+	$(BIN)/parley train sentiment
+	$(BIN)/parley report runs/sentiment
+
+test: install
+	$(BIN)/pytest
+
+test-gpu: install
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(BIN)/pytest -m gpu
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(VENV)/.installed
+
+# torch goes first, because DeepSpeed looks for it while it installs.
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch
+	$(PIP) --editable '.[$(EXTRAS)]'
+	touch $@

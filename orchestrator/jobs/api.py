@@ -99,7 +99,7 @@ class JobsApi:
             response = self._http.request(method, f"{self.address}/api/{path}", **body)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise InputError(
-                f"cannot reach {self.address}: {error or type(error).__name__}. "
+                f"cannot reach {self.address}: {str(error) or type(error).__name__}. "
                 f"Check that the cluster is up, and that this is {_EXAMPLE}"
             ) from None
         if response.status_code in (401, 403):

@@ -61,7 +61,7 @@ class _Files:
             self._add(setting, _modules(Path.cwd(), [module[1]]), Path.cwd(), Path())
         if (found := locate(setting, [Path()])) is None:
             return setting
-        path = found.absolute()
+        path = found.resolve() if found.is_dir() else found.absolute()
         if path.suffix == ".py":
             path = path.resolve()  # A rule imports the neighbours of the real file.
             members = _modules(path.parent, _imports(path)) | {path}

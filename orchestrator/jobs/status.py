@@ -63,7 +63,7 @@ class Status:
                 lines.append(f"{name:{width}}  {role.workers:7}  {role.time_share:13.0%}")
         for request in self.waiting:
             sizes = " ".join(f"{role}={size}" for role, size in request.get("scale", {}).items())
-            lines.append(f"after this step: {f'scale {sizes}' if sizes else 'stop'}")
+            lines.append(f"after this step: {'stop' if 'stop' in request else f'scale {sizes}'}")
         if self.state in ("pending", "failed"):
             lines.append(self.message)
         return "\n".join(lines)

@@ -14,7 +14,7 @@ import tenacity
 
 from actors.bridge.transcript import Row
 from actors.errors import InputError, RunError
-from actors.rewards.rewarder import RewarderConfig, scoring_error
+from actors.rewards.rewarder import RewarderConfig, scoring_error, variable_name
 from actors.settings import bounded
 
 BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, max=10)
@@ -228,5 +228,5 @@ def _read_key(name: str, variable: str | None) -> str:
     key = os.environ.get(variable, "").strip()
     if not (key and key.isascii() and key.isprintable()):
         found = "holds characters that no header can carry" if key else "is not set"
-        raise InputError(f"rewards.{name}.api_key_env: the environment variable {variable} {found}")
+        raise InputError(f"rewards.{name}.api_key_env: {variable_name(variable)} {found}")
     return key

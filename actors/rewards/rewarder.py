@@ -92,6 +92,14 @@ def as_number(found: Any) -> float | None:
         return None
 
 
+def variable_name(variable: str) -> str:
+    """For a message. Some keys are valid names, such as hf_abc, and get given in a name's place."""
+    # The repr of text that `${oc.env:...}` gave is that expression.
+    if variable.isupper() and repr(variable)[1:-1] == variable:
+        return f"the environment variable {variable}"
+    return "the environment variable that it names"
+
+
 def scoring_error(name: str, row: Row, reason: str, setting: str = "on_error") -> RunError:
     """What stops a run whose `on_error` is `fail`."""
     return RunError(
@@ -115,7 +123,8 @@ class Rewarder(ABC):
     def check(cls, name: str, config: Any, columns: Collection[str] | None) -> list[str]:
         """Problems that show without weights or network. `columns` are the data's, if known."""
         unset = [
-            f"rewards.{name}.{key}: the environment variable {variable} is not set. Export it"
+            f"rewards.{name}.{key}: {variable_name(variable)} is not set. "
+            "Export it, and give only its name here"
             for key, variable in config._secrets().items()
             if variable.isidentifier() and not os.environ.get(variable, "").strip()
         ]

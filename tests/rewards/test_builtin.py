@@ -43,3 +43,9 @@ def test_maths_answers_are_compared_by_value():
     *scores, unlabelled = score("rule", batch, function="math", label_key="answer")
     assert values(scores) == [1, 1, 1, 0, 0]
     assert "the row has no label" in unlabelled.error
+
+
+@pytest.mark.parametrize("gap", [None, "", " ", float("nan"), [], [""]])
+def test_a_gap_in_the_labels_does_not_reward_an_empty_response(gap):
+    with pytest.raises(ValueError, match="no label"):
+        RULES["exact_match"]("", gap)

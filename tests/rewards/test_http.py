@@ -179,3 +179,12 @@ def test_the_check_finds_bad_addresses_and_keys_without_quoting_secrets(monkeypa
     pasted = problems("http", url="http://me:0123456789@127.0.0.1/", api_key_env=KEY)
     assert len(pasted.splitlines()) == 2
     assert "0123456789" not in pasted
+
+
+def test_a_key_that_could_be_a_variables_name_is_not_quoted():
+    settings = {"url": "http://127.0.0.1/score", "api_key_env": "hf_madeUp123"}
+    with pytest.raises(InputError, match="is not set") as caught:
+        score("http", [], **settings)
+    found = problems("http", **settings)
+    assert "is not set" in found
+    assert "madeUp" not in found + str(caught.value)

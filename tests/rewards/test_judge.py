@@ -91,6 +91,14 @@ def test_a_row_without_the_rubrics_column_fails_alone():
     assert whole.value == 5
 
 
+def test_a_null_column_may_be_tested_but_is_never_shown_as_none():
+    with JudgeServer(lambda text: 5) as judge:
+        (shown,) = ask(judge, [sample("a", hint=None)], rubric="Use {{ hint }}")
+        tested = ask(judge, [sample("a", hint=None)], rubric="{% if hint %}{{ hint }}{% endif %}")
+    assert "null or missing" in shown.error
+    assert values(tested) == [5]
+
+
 def test_a_server_that_is_no_chat_endpoint_is_an_error():
     with JudgeServer(faults=[b"[1]"]) as judge, pytest.raises(RunError, match="Check base_url"):
         ask(judge, samples("x"), on_error=0)

@@ -27,7 +27,16 @@ INSTRUCTIONS = (
     "from {low:g} (worst) to {high:g} (best):\n"
     "SCORE-{tag}: N"
 )
-JINJA = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
+
+
+def _present(value: Any) -> Any:
+    """A row has None for a column that it lacks, which the judge must not read as the answer."""
+    if value is None:
+        raise ValueError("a column that it prints is null or missing")
+    return value
+
+
+JINJA = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined, finalize=_present)
 
 
 @dataclass(kw_only=True)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -60,11 +61,18 @@ def math_answer(response: str, label: Any) -> float:
 
 
 def _answers(label: Any) -> list[str]:
-    if label is None:
+    answers = [each for each in (label if isinstance(label, list) else [label]) if not _blank(each)]
+    if not answers:
         raise ValueError("the row has no label. Set label_key to the column of expected answers")
-    answers = label if isinstance(label, list) else [label]
     # str(0.00001) is "1e-05", which as mathematics is e - 5.
     return [f"{Decimal(str(each)):f}" if isinstance(each, float) else str(each) for each in answers]
+
+
+def _blank(answer: Any) -> bool:
+    """A gap as JSON, pandas and a table write it. As an answer, it would reward saying nothing."""
+    if isinstance(answer, float):
+        return math.isnan(answer)
+    return answer is None or not str(answer).strip()
 
 
 RULES: dict[str, Callable[..., float]] = {

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _SHOWN_ROWS = 12
 _SHOWN_ALIKE = 4
+_TO_SCORE = "the file to score"
 _REPLY_KEYS = (*shapes.RESPONSE_KEYS, *shapes.CONVERSATION_KEYS)
 
 
@@ -45,9 +46,9 @@ def load_pairs(source: Any, prompt_key: str = "prompt", key: str = "data.train")
 
 def read_responses(
     path: str | os.PathLike[str], prompt_key: str = "prompt"
-) -> Iterator[tuple[Row, str]]:
-    """Rows to score. All are checked before the first is given, and a response may be empty."""
-    return iter(_load(path, prompt_key, "the file to score", shapes.as_response, _REPLY_KEYS))
+) -> Examples[tuple[Row, str]]:
+    """Rows to score. A response may be empty."""
+    return _load(path, prompt_key, _TO_SCORE, shapes.as_response, _REPLY_KEYS)
 
 
 class _BadRows:
@@ -89,7 +90,7 @@ def _load(
                     try:
                         record = _as_record(value, prompt_key, source.rename)
                         encoded = encode(record)
-                        shape(fields := Fields(record, name, prompt_key))
+                        shape(fields := Fields(record, name, prompt_key, key != _TO_SCORE))
                     except BadRow as problem:
                         bad.add(name, str(problem))
                     else:

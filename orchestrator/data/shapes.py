@@ -20,7 +20,11 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 class Fields:
     """One row's values. A shape takes those that it knows, and the rest are the row's columns."""
 
-    def __init__(self, record: dict[str, Any], name: str, prompt_key: str) -> None:
+    def __init__(
+        self, record: dict[str, Any], name: str, prompt_key: str, configurable: bool = True
+    ) -> None:
+        """`configurable` is whether the `data` settings apply, so that advice may name them."""
+        self._configurable = configurable
         self.rest = dict(record)
         self.name = name
         self.prompt_key = prompt_key
@@ -47,7 +51,9 @@ class Fields:
     def missing(self, key: str) -> str:
         """Say that a column is missing, and suggest which one was meant."""
         close = difflib.get_close_matches(key, self.rest, n=1)
-        if key == self.prompt_key:
+        if not self._configurable:
+            fix = f"Rename the column that holds it to {key!r}"
+        elif key == self.prompt_key:
             close += filter(None, [self.find(*_USUAL_PROMPT_KEYS, *CONVERSATION_KEYS)])
             fix = "Set data.prompt_key to " + (f"{close[0]!r}?" if close else "the prompt's column")
         else:
@@ -139,7 +145,8 @@ def _exchange(prompt: Prompt | None, reply: Any, key: str) -> tuple[Prompt, str]
         raise BadRow(f"{key!r} ends with a turn by {_show(last['role'])}, not by the assistant")
 
     opening = [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt or []
-    if turns and turns[0]["role"] != "assistant":
+    goes_on = opening and opening[-1]["role"] == "assistant" and opening[-1] not in turns
+    if turns and turns[0]["role"] != "assistant" and not goes_on:
         # The reply is a whole conversation, so it repeats all of the prompt but a system message.
         has_system = turns[0]["role"] == "system"
         opening = [turn for turn in opening if turn["role"] == "system" and not has_system]

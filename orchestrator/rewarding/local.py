@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -127,12 +127,16 @@ class Panel:
 
 
 @contextlib.contextmanager
-def open_panel(configs: Mapping[str, RewarderConfig]) -> Iterator[Panel]:
-    """Check every rewarder, then load one worker of each."""
+def open_panel(
+    configs: Mapping[str, RewarderConfig], columns: Collection[str] | None = None
+) -> Iterator[Panel]:
+    """Check every rewarder, against the data's `columns` if known. Then load one worker of each."""
     if not configs:
         raise InputError("rewards: there are none. Add one, such as {kind: rule, function: length}")
     classes = {name: rewarder_class(config.kind) for name, config in configs.items()}
-    problems = [each for name in configs for each in classes[name].check(name, configs[name], None)]
+    problems = [
+        each for name in configs for each in classes[name].check(name, configs[name], columns)
+    ]
     if problems:
         raise InputError("\n".join(problems))
     with contextlib.ExitStack() as stack:

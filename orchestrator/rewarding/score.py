@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Mapping
-from itertools import chain, islice
+from itertools import islice
 from typing import TextIO
 
 from actors.bridge.transcript import Transcript
@@ -17,13 +17,10 @@ CHUNK_ROWS = 256
 
 def score_file(configs: Mapping[str, RewarderConfig], path: str, out: TextIO) -> None:
     """Write one JSON line for each row, in order, holding only a chunk of rows at a time."""
-    transcripts = (
-        Transcript(row, response.encode(errors="replace")) for row, response in read_responses(path)
-    )
-    chunks = iter(lambda: list(islice(transcripts, CHUNK_ROWS)), [])
-    first = next(chunks, [])  # A bad file shows before any weights load.
-    with open_panel(configs) as panel, asyncio.Runner() as runner:
-        for chunk in chain([first], chunks):
+    rows = read_responses(path)
+    transcripts = (Transcript(row, response.encode(errors="replace")) for row, response in rows)
+    with open_panel(configs, rows.columns) as panel, asyncio.Runner() as runner:
+        while chunk := list(islice(transcripts, CHUNK_ROWS)):
             for outcome in runner.run(panel.score(chunk)):
                 if outcome.fatal:
                     raise RunError(outcome.error)

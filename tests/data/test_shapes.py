@@ -59,6 +59,8 @@ def test_mixed_sources_share_their_columns_once_renamed(jsonl):
         ({"prompt": "Hi", "response": "Hello"}, "Hi"),
         ({"prompt": [USER], "completion": [GOOD]}, [USER]),
         ({"messages": [SYSTEM, USER, BAD, USER, GOOD]}, [SYSTEM, USER, BAD, USER]),
+        ({"prompt": [USER, BAD], "completion": [USER, GOOD]}, [USER, BAD, USER]),
+        ({"prompt": [USER, BAD], "completion": [USER, BAD, USER, GOOD]}, [USER, BAD, USER]),
         ({"prompt": "Hi", "messages": [USER, GOOD]}, [USER]),
         ({"messages": [USER | {"content": [{"type": "text", "text": "Hi"}]}, GOOD]}, [USER]),
         (
@@ -131,3 +133,8 @@ def test_f37_a_row_of_the_wrong_shape_is_explained(jsonl, load, row, message):
 def test_a_response_to_score_may_be_empty_and_keeps_its_columns(jsonl):
     ((row, response),) = read_responses(jsonl([{"prompt": "p", "response": "", "answer": "007"}]))
     assert (row.prompt, response, row.columns) == ("p", "", {"answer": "007"})
+
+
+def test_advice_on_a_file_to_score_names_no_setting_that_score_ignores(jsonl):
+    with pytest.raises(InputError, match="Rename the column that holds it to 'prompt'"):
+        read_responses(jsonl([{"question": "q", "response": "a"}]))

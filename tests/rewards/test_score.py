@@ -51,6 +51,14 @@ def test_a_row_that_fails_stops_the_command_or_says_why_it_is_dropped(run):
     assert "no label" in dropped["error"]
 
 
+def test_a_filter_on_a_column_that_the_file_lacks_is_refused_and_not_scored_as_zero(run):
+    with pytest.raises(InputError, match="no column 'tsk'"):
+        run(
+            [{"response": "a", "task": "x"}],
+            n=config("rule", function="length", where={"tsk": "x"}),
+        )
+
+
 def test_every_rewarder_is_checked_before_any_loads(run):
     with pytest.raises(InputError, match=r"(?s)rewards\.a\.args.*rewards\.b\.function"):
         run([{"response": "a"}], a=config("rule", function="regex"), b=config("rule", function="x"))

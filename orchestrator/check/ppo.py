@@ -4,6 +4,7 @@ import importlib.util
 
 from actors.bridge import CriticCodec, PolicyCodec, ReferenceCodec, ScorerCodec, Vocabulary
 from actors.bridge.codec import Codec
+from actors.bridge.transcript import Row
 from actors.config import ModelConfig
 from actors.errors import InputError
 from actors.rewards import rewarder_class
@@ -11,7 +12,8 @@ from orchestrator.check.findings import Findings
 from orchestrator.check.prompts import check_prompts
 from orchestrator.cluster.job import job_id
 from orchestrator.config.schema import TrainConfig
-from orchestrator.data import load_prompts
+from orchestrator.data import Examples, load_prompts
+from orchestrator.rewarding.mix import RewardMix
 
 _USUAL_PROMPT_LIMIT = 8192  # An engine reserves memory by the limit, so it should not be vast.
 
@@ -35,6 +37,8 @@ def check_ppo(config: TrainConfig) -> Findings:
         for name, rewarder in config.rewards.items():
             columns = None if rows is None else rows.columns
             findings.add_problems(*rewarder_class(rewarder.kind).check(name, rewarder, columns))
+        if rows and any(rewarder.where for rewarder in config.rewards.values()):
+            _check_filters(findings, f"data.{key}", rows, RewardMix(config.rewards))
     _check_contexts(findings, config, codecs)
     embedded = config.run.address is None and job_id() is None
     wanted = config.rollout.engine == "vllm" or config.rollout.tensor_parallel > 1
@@ -77,6 +81,25 @@ def _codec(
         case "reference":
             return ReferenceCodec(vocabulary, settings, fingerprint or vocabulary.fingerprint)
     return ScorerCodec(vocabulary, settings)
+
+
+def _check_filters(findings: Findings, key: str, rows: Examples[Row], mix: RewardMix) -> None:
+    """A `where` that misses, such as `true` against a table's "True", would be a silent zero."""
+    idle, unscored, first = set(mix.configs), 0, ""
+    for row in rows:
+        applying = {name for name in mix.configs if mix.applies(name, row)}
+        idle -= applying
+        if not applying:
+            unscored, first = unscored + 1, first or row.name
+    for name in sorted(idle):
+        findings.warnings.append(
+            f"rewards.{name}.where: it matches no row of {key}. Values are compared as text."
+        )
+    if unscored:
+        findings.warnings.append(
+            f"{key}: {unscored} of {len(rows)} rows pass no rewarder's `where`, so their reward "
+            f"is 0 (first in {first})."
+        )
 
 
 def _require_k1(config: TrainConfig) -> None:

@@ -48,7 +48,10 @@ def check_prompts(
     )
     if data.overlong == "fail" or (data.overlong == "drop" and len(overlong) == len(rows)):
         advice = "cut" if len(overlong) == len(rows) else "drop or cut"
-        findings.add_problems(f"{summary}. Set data.overlong to {advice}.")
+        findings.add_problems(
+            f"{summary}. Set data.overlong to {advice}, or raise data.max_prompt_tokens if the "
+            "policy's context has room."
+        )
         return rows
     findings.warnings.append(
         f"{summary}. They are {'cut' if data.overlong == 'cut' else 'dropped'}."

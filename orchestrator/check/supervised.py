@@ -15,6 +15,8 @@ from orchestrator.config.schema import RmConfig, SupervisedConfig
 from orchestrator.data import Demonstration, Examples, Pair, load_demonstrations, load_pairs
 
 Flaw = Callable[[Any], str | None]
+_CUT = "cut"
+"""The one flaw with which a row is still used."""
 
 
 def check_supervised(config: SupervisedConfig) -> Findings:
@@ -55,6 +57,11 @@ def _without_flawed(
             raise InputError(f"{error} (first in {example.row.name})") from None
         if reason:
             skipped[reason][position] = example.row.name
+    if cut := skipped.pop(_CUT, None):
+        findings.warnings.append(
+            f"{key}: {len(cut)} of {len(examples)} rows do not fit the model's context, and lose "
+            f"their oldest turns or text: {some(list(cut.values()))}"
+        )
     for reason, rows in skipped.items():
         findings.warnings.append(
             f"{key}: {len(rows)} of {len(examples)} rows are skipped, because {reason}: "
@@ -67,10 +74,14 @@ def _without_flawed(
 
 def _pair_flaw(codec: ScorerCodec, pair: Pair) -> str | None:
     sides = (Transcript(pair.row, text.encode()) for text in (pair.chosen, pair.rejected))
-    chosen, rejected = (codec.encode(side).ids for side in sides)
-    return "the model sees the two sides as equal" if np.array_equal(chosen, rejected) else None
+    chosen, rejected = (codec.encode(side) for side in sides)
+    if np.array_equal(chosen.ids, rejected.ids):
+        return "the model sees the two sides as equal"
+    return _CUT if chosen.counts["cut"] or rejected.counts["cut"] else None
 
 
 def _demonstration_flaw(codec: SupervisedCodec, example: Demonstration) -> str | None:
     tokens = codec.encode(example.row.prompt, example.response)
-    return None if len(tokens.reads) else "the response has no tokens"
+    if not len(tokens.reads):
+        return "the response has no tokens"
+    return _CUT if tokens.counts["cut"] else None

@@ -83,6 +83,23 @@ def test_f3_data_with_no_usable_pair_is_refused():
     assert "no row is left" in problem
 
 
+@pytest.mark.parametrize("stage", ["sft", "rm"])
+def test_b6_a_supervised_row_whose_prompt_is_cut_is_kept_and_counted(stage):
+    replies = {"response": "a", "chosen": "a", "rejected": "b"}
+    found = supervised(stage, {"prompt": "q", **replies}, {"prompt": "x" * 200, **replies})
+    (warning,) = found.warnings
+    assert "1 of 2 rows do not fit" in warning
+    assert warning.endswith("rows.jsonl row 2")
+    assert len(found.train) == 2
+
+
+def test_a_filter_that_matches_no_row_draws_a_warning():
+    data = {"train": rows({"prompt": "a", "hard": "True"}, {"prompt": "b", "hard": "False"})}
+    idle, unscored = ppo(data=data, rewards={"letters": {"where": {"hard": True}}}).warnings
+    assert idle.startswith("rewards.letters.where: it matches no row")
+    assert "2 of 2 rows" in unscored
+
+
 def test_a_holdout_is_kept_out_of_training():
     replies = [{"prompt": "q", "response": str(n)} for n in range(10)]
     found = supervised("sft", *replies, data={"train": "rows.jsonl", "holdout": 0.2})

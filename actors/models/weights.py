@@ -76,9 +76,7 @@ def _placement(role: str, config: ModelConfig, dtype: torch.dtype) -> dict[str, 
     options["device_map"] = device_map(getattr(config, "gpus", None))
     if config.quantize != "none":
         if importlib.util.find_spec("bitsandbytes") is None:
-            raise InputError(
-                f"{role}.quantize: needs bitsandbytes. Run: pip install 'parley-rlhf[quantized]'"
-            )
+            raise InputError(f"{role}.quantize: needs bitsandbytes. Run: pip install bitsandbytes")
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_8bit=config.quantize == "8bit",
             load_in_4bit=config.quantize == "4bit",

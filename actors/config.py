@@ -56,6 +56,11 @@ class WorkersConfig(Section):
             yield f"gpus: above 1 it must be a whole number, not {self.gpus}"
 
 
+def _crowding(config: WorkersConfig) -> Iterator[str]:
+    if config.workers > 1 and 0 < (config.gpus or 1) <= 0.5:
+        yield "gpus: two of these workers would share a GPU, which NCCL refuses. Give each its own"
+
+
 @dataclass(kw_only=True)
 class TextConfig(Section):
     """How a role turns text into its own ids."""
@@ -155,6 +160,7 @@ class TrainerConfig(WorkersConfig, ModelConfig):
             yield "offload: offloading parameters needs zero_stage 3"
         if self.gpus and self.gpus > 1:
             yield "gpus: a trainer's worker drives one GPU. Raise workers to use more"
+        yield from _crowding(self)
         if self.offload == "parameters" and self.group:
             yield "offload: a role that shares a group is moved off the GPU between turns already"
         for key in _dotted(self.deepspeed):
@@ -198,7 +204,7 @@ class RolloutConfig(WorkersConfig):
     """The engines that sample from the policy."""
 
     engine: Literal["auto", "vllm", "transformers"] = "auto"
-    """`auto` is vLLM where it is installed."""
+    """`auto` is vLLM where a build of it for the worker's device is installed."""
     max_new_tokens: int = bounded(256, at_least=1)
     """Longest response, in policy tokens."""
     temperature: float = bounded(1.0, above=0)
@@ -224,6 +230,7 @@ class RolloutConfig(WorkersConfig):
         yield from super().problems()
         for key in sorted(_VLLM_OWNED & self.engine_args.keys()):
             yield f"engine_args.{key}: Parley sets this from its own settings"
+        yield from _crowding(self)
         if "" in self.stop:
             yield "stop: an empty string would end every response at once"
         if self.gpus and math.ceil(self.gpus) != self.tensor_parallel:

@@ -35,7 +35,7 @@ class Critic(Trainer):
     def values(self, transcripts: Sequence[Transcript]) -> list[Values]:
         encoded, seconds = cross("critic", self.codec.encode, transcripts, self._on_overflow)
         results = [Values(None, {"overflows": 1})] * len(transcripts)
-        outputs = self.infer(list(encoded.values()))
+        outputs = self.infer(list(encoded.values()), will_train=True)
         for (index, tokens), values in zip(encoded.items(), outputs, strict=True):
             results[index] = Values(values, {**tokens.counts, "seconds": seconds})
         return results

@@ -10,7 +10,7 @@ from actors.bridge import Floats
 
 
 def flat(arrays: Iterable[Floats | None], like: Tensor) -> Tensor:
-    return torch.from_numpy(np.concatenate(list(arrays))).to(like.device)  # type: ignore[arg-type]
+    return torch.from_numpy(np.concatenate(list(arrays))).to(like.device)
 
 
 def spread(numbers: Sequence[float], lengths: Sequence[int], like: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""How a frozen model takes turns on a shared GPU. The config loader imports this, so torch waits."""
+"""How a frozen model takes turns on a shared GPU. Light to import: torch waits."""
 
 from typing import Any
 

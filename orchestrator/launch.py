@@ -3,12 +3,14 @@
 import asyncio
 
 from actors.errors import InputError
-from orchestrator.check import Findings, check
+from orchestrator import terminal
+from orchestrator.check import check
+from orchestrator.check.findings import Findings
 from orchestrator.cluster.connect import connect
 from orchestrator.config.schema import JobConfig, SftConfig, SupervisedConfig, TrainConfig
 from orchestrator.run import sizes
 from orchestrator.run.checkpoints import Checkpoint, Checkpoints
-from orchestrator.run.folder import RunFolder
+from orchestrator.run.folder import EXPORTED, RunFolder
 from orchestrator.run.journal import Journal
 from orchestrator.run.signals import Signals
 
@@ -26,6 +28,10 @@ def launch(config: JobConfig) -> int | None:
         if checkpoint:
             findings.compare(checkpoint.manifest)
             _refuse(findings)
+            if _finished(findings, folder, checkpoint):
+                done = f"This run finished at step {checkpoint.step}. Raise run.steps to extend it."
+                terminal.say(terminal.console(), done)
+                return None
         journal = Journal(folder, config)
         with journal.opened():
             for warning in findings.warnings:
@@ -60,8 +66,15 @@ async def run(
         stage = kind(config, findings, fleet, journal)
     try:
         await Runner(findings, stage, fleet, journal, signals).run(checkpoint)
+        await fleet.close()
     finally:
         fleet.stop()
+
+
+def _finished(findings: Findings, folder: RunFolder, checkpoint: Checkpoint) -> bool:
+    model = folder.path / ("policy" if findings.stage == "train" else "model")
+    exported = model.exists() and folder.read(EXPORTED, None) == checkpoint.step
+    return exported and checkpoint.step >= findings.config.run.steps
 
 
 def _refuse(findings: Findings) -> None:

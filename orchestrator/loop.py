@@ -1,4 +1,4 @@
-"""PPO. `step` is the whole algorithm; workers, failures and checkpoints are dealt with elsewhere."""
+"""PPO. `step` is the whole algorithm. Workers, failures and checkpoints are the runner's."""
 
 import asyncio
 import math
@@ -95,7 +95,8 @@ class PPO:
         transcripts = [sample.transcript for sample in samples]
         valuing = self.roles.values(transcripts) if training else asyncio.sleep(0)
         verdicts, values = await both(flight.verdicts(), valuing)
-        rewards = self.mix.combine(transcripts, verdicts.scores, update=training)
+        mix = self.mix if training else self.mix.without_statistics()
+        rewards = mix.combine(transcripts, verdicts.scores)
         batch = Batch.of(samples, flight.prompts, rewards.total, values, verdicts.reference)
         metrics = evidence.sample_metrics(samples, rewards, values, verdicts.reference)
         metrics["response/dropped"] = len(samples) - len(batch)

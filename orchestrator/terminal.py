@@ -1,5 +1,6 @@
 """What the user sees. Text from users and models is shown, and never interpreted."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,8 +12,15 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _HEADLINES = {"reward/mean": "reward", "kl": "KL", "loss": "loss", "accuracy": "accuracy"}
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A run outlives the reader of its output."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def say(to: Console, text: str, style: str | None = None) -> None:

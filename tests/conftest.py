@@ -1,9 +1,11 @@
-import importlib.util
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from actors.models.placement import default_device
+from actors.rollout.engine import vllm_device
 
 settings.register_profile(
     "seeded",
@@ -17,9 +19,11 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("vllm") and importlib.util.find_spec("vllm") is None:
-        if os.environ.get("PARLEY_REQUIRE_VLLM"):
-            pytest.fail("vLLM is not installed, and PARLEY_REQUIRE_VLLM is set")
-        pytest.skip("needs vLLM")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if marker := item.get_closest_marker("vllm"):
+        device = marker.kwargs.get("device", default_device().type)
+        if vllm_device() != device:
+            if os.environ.get("PARLEY_REQUIRE_VLLM"):
+                pytest.fail(f"PARLEY_REQUIRE_VLLM is set, and there is no vLLM for {device}")
+            pytest.skip(f"needs vLLM for {device}")

@@ -32,7 +32,9 @@ def merged(base, changes):
 def tiny_settings(folder, **changes):
     """PPO on three vocabularies, with a rule that a tiny policy can learn."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": p}) + "\n" for p in PROMPTS))
+    (folder / "prompts.jsonl").write_text(
+        "".join(json.dumps({"prompt": p}) + "\n" for p in PROMPTS)
+    )
     (folder / "rules.py").write_text(RULES)
     # Adam turns rounding noise in a gradient of zero into full steps, unless eps outweighs it.
     trainer = {"lr": 3e-3, "eps": 1e-4}
@@ -54,8 +56,9 @@ def parley(*args, status=0, **options):
 
 
 class Run:
-    def __init__(self, settings, stage="train"):
+    def __init__(self, settings, stage="train", gpus=False):
         self.stage = stage
+        self.devices = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
         self.dir = Path(settings["run"]["dir"])
         self.config = self.dir.with_suffix(".yaml")
         self.config.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +71,7 @@ class Run:
                 [*PARLEY, self.stage, self.config, *overrides],
                 stdout=log,
                 stderr=log,
-                env=os.environ | environment,
+                env=os.environ | self.devices | environment,
                 start_new_session=True,
             )
         return self

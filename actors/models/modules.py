@@ -19,6 +19,7 @@ from actors.errors import InputError
 from actors.models import attention, last_layer, lora
 from actors.models.layout import Packing, needed_ids, pad
 from actors.models.logprobs import TokenHead
+from actors.models.placement import resolve_dtype
 from actors.models.probing import Layout, choose_layout, probe_sequences
 from actors.models.source import ModelSource
 
@@ -33,6 +34,7 @@ class RoleModel(nn.Module):
         super().__init__()
         self.pretrained = pretrained
         self.source = source
+        self._autocasts = resolve_dtype(config.dtype) != torch.float32
         self.layout_name: Layout = "padded"
         """`shared` is `packed` with each prompt computed once. Only `probe` chooses either."""
         self._candidates: list[Layout] = []
@@ -86,7 +88,9 @@ class RoleModel(nn.Module):
     @property
     def _rounded(self) -> bool:
         dtype = self.pretrained.get_input_embeddings().weight.dtype
-        return dtype != torch.float32 or getattr(self.pretrained, "is_quantized", False)
+        quantized = getattr(self.pretrained, "is_quantized", False)
+        # A trainer without ZeRO keeps fp32 weights, and computes in the configured precision.
+        return quantized or torch.float32 != dtype or self._autocasts
 
     @property
     def _vocab_size(self) -> int:
@@ -179,6 +183,8 @@ class ScoreModel(HeadModel):
         logits = self._logits(sequences).float()
         if self.label is None:
             return logits.squeeze(-1)
+        if self.pretrained.config.problem_type == "regression":
+            return logits[:, self.label]
         if self.pretrained.config.problem_type == "multi_label_classification":
             return logits[:, self.label].sigmoid()
         return logits.softmax(-1)[:, self.label]

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from actors.bridge import Floats, Ints
 from actors.config import RolloutConfig
+from actors.models.placement import default_device
 from actors.weights.plug import Plug
 
 
@@ -39,4 +40,13 @@ class Engine(Protocol):
 def engine_name(config: RolloutConfig) -> str:
     if config.engine != "auto":
         return config.engine
-    return "vllm" if importlib.util.find_spec("vllm") else "transformers"
+    return "vllm" if vllm_device() == default_device().type else "transformers"
+
+
+def vllm_device() -> str | None:
+    """The kind of device that the installed vLLM can use here. Each build has only one."""
+    if importlib.util.find_spec("vllm") is None:
+        return None
+    from vllm.platforms import current_platform
+
+    return str(current_platform.device_type)

@@ -67,9 +67,9 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
             self.failure = str(failure)
             return
         # Quantised layers have scales that vLLM computes, and no checkpoint holds.
-        if loaded is not None and not self.model_config.quantization:
-            if missing := self._expected - set(loaded):
-                self.failure = f"{len(missing)} tensors never came, such as {min(missing)}"
+        checkable = loaded is not None and not self.model_config.quantization
+        if checkable and (missing := self._expected - set(loaded)):
+            self.failure = f"{len(missing)} tensors never came, such as {min(missing)}"
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)

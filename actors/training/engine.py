@@ -143,7 +143,8 @@ class Engine:
     def _step_plain(self) -> float:
         # Without ZeRO, DeepSpeed neither reports the norm nor looks at it. So the gradients are
         # reduced here, where it can be seen, and not again inside step().
-        self._engine.buffered_allreduce_fallback()
+        if self.world.size > 1:
+            self._engine.buffered_allreduce_fallback()
         gradients = [p.grad for p in self._engine.parameters() if p.grad is not None]
         scaler = self._engine.torch_autocast_z0_gradscaler
         norm = float(nn.utils.get_total_norm(gradients)) / (scaler.get_scale() if scaler else 1)

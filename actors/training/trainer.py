@@ -48,6 +48,8 @@ class Trainer:
         self.engine = Engine(model, _parameter_groups(model, config, head_lr), config, world)
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[dict[str, str]] | None = None
+        self._kept: dict[bytes, Any] = {}
+        """The last forward pass, with its graph, by its input."""
         model.probe(self.engine)
 
     def precision(self) -> str:
@@ -55,14 +57,23 @@ class Trainer:
         names = ("fp32", "bf16", "fp16")
         return next(n for n in names if resolve_dtype(n) == resolve_dtype(self.config.dtype))
 
-    def infer(self, sequences: Sequence[Tokens]) -> list[Floats]:
-        """The model's output at each sequence's reads."""
+    def infer(self, sequences: Sequence[Tokens], will_train: bool = False) -> list[Floats]:
+        """The model's output at each sequence's reads.
+
+        If it `will_train` on them next and they are one micro-batch, this pass serves for that.
+        """
+        passes = list(self._lockstep([[tokens] for tokens in sequences]))
+        # ZeRO 3 counts on a backward pass for every forward pass that could have one.
+        keep = will_train and len(passes) == 1 and self.config.zero_stage < 3
         outputs: dict[int, Floats] = {}
-        with torch.no_grad():
-            for indices, batch in self._lockstep([[tokens] for tokens in sequences]):
-                output = _first(self.engine(batch))
+        self._kept = {}
+        with torch.set_grad_enabled(keep):
+            for indices, batch in passes:
+                output = self.engine(batch)
+                if keep:
+                    self._kept = {_content(batch): output}
                 reads = [len(tokens.reads) for tokens in batch]
-                outputs.update(zip(indices, split(output, reads), strict=False))
+                outputs.update(zip(indices, split(_first(output), reads), strict=False))
         return [outputs[index] for index in range(len(sequences))]
 
     def optimize(
@@ -72,7 +83,10 @@ class Trainer:
         sums: defaultdict[str, float] = defaultdict(float)
         outputs: dict[int, Floats] = {}
         for indices, batch in self._lockstep(examples):
-            output = self.engine(batch, **options)
+            output = self._kept.get(_content(batch)) if self._kept else None
+            self._kept = {}
+            if output is None:
+                output = self.engine(batch, **options)
             if not indices:
                 self.engine.backward(_first(output).sum() * 0)
                 continue
@@ -124,6 +138,7 @@ class Trainer:
         return self._saving.result()
 
     def load(self, folder: Path, counters: dict[str, Any]) -> None:
+        self._kept = {}
         weights = shards.Part(folder, "weights")
         if odd := weights.mismatches(self._shapes):
             raise InputError(
@@ -143,6 +158,7 @@ class Trainer:
         self.engine.counters = counters
 
     def sleep(self) -> None:
+        self._kept = {}
         self.engine.sleep()
 
     def wake(self) -> None:
@@ -151,6 +167,11 @@ class Trainer:
 
 def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
+
+
+def _content(batch: Sequence[Tokens]) -> bytes:
+    parts = (([len(t.ids), len(t.reads), t.prompt_length], t.ids, t.reads) for t in batch)
+    return np.concatenate([array for part in parts for array in part]).tobytes()
 
 
 def _joined(sequences: Sequence[Tokens]) -> Tokens:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from actors.environment import temporarily
 from actors.models.placement import default_device
 from actors.rendezvous import open_store, serve_store
 from actors.weights.plug import Plug
@@ -64,8 +65,9 @@ class Outlet:
 
     def close(self) -> None:
         """Wakes the receivers that are still waiting."""
-        for each in (*self._lines, self._listener):
-            each.close()
+        self._listener.close()
+        for line in self._lines:
+            line.close()
         _leave(self._group)
         self._group = None
 
@@ -137,7 +139,9 @@ def _join(plug: Plug, member: int) -> Any:
         return dist.ProcessGroupGloo(store, member, size, timeout)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    return dist.ProcessGroupNCCL(store, member, size, options)
+    # A group reads this as it is made. By default it would end the process when a peer dies.
+    with temporarily(TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
+        return dist.ProcessGroupNCCL(store, member, size, options)
 
 
 def _broadcast(group: Any, data: Tensor, timeout: float) -> None:

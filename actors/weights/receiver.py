@@ -54,7 +54,8 @@ class Receiver:
         def merge(name: str, base: Tensor) -> Tensor:
             scale, transposed = adapters[name]
             delta = factors[f"{name}/b"].float() @ factors[f"{name}/a"].float() * scale
-            return (base.to(delta.device) + (delta.T if transposed else delta)).to(base.dtype)
+            merged: Tensor = base.to(delta.device) + (delta.T if transposed else delta)
+            return merged.to(base.dtype)
 
         for name, tensor in self._arrivals(self._channel):
             missing.discard(name)

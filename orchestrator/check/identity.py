@@ -6,6 +6,7 @@ import xxhash
 
 from actors.models.source import ModelSource
 
+LOCAL = "local weights"
 _PROBES, _PROBE_BYTES = 64, 4096
 
 
@@ -26,4 +27,4 @@ def _identity(place: str) -> str:
             for probe in range(_PROBES):
                 file.seek(size * probe // _PROBES)
                 digest.update(file.read(_PROBE_BYTES))
-    return f"local weights {digest.hexdigest()}"
+    return f"{LOCAL} {digest.hexdigest()}"

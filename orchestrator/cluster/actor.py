@@ -19,6 +19,7 @@ import ray
 from actors.errors import ParleyError
 from actors.rendezvous import Address, serve_store
 from actors.weights.plug import SyncFailed
+from orchestrator.cluster.heap import reuse_memory
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
@@ -42,8 +43,10 @@ class Crash(Exception):
 class Host:
     _role: Any = None
 
-    def prepare(self, environment: Mapping[str, str], log: Path) -> Process:
+    def prepare(self, environment: Mapping[str, str], log: Path, on_cpu: bool) -> Process:
         """Runs before torch is imported, which reads the environment once."""
+        if on_cpu:
+            reuse_memory()
         host = ray.util.get_node_ip_address()
         os.environ.update(_network(host) | dict(os.environ) | dict(environment))
         with suppress(OSError), log.open("a") as file:  # Else Ray's own log keeps the output.
@@ -92,6 +95,10 @@ class Host:
             for item in self._method(method)(*args):
                 yield item, time.perf_counter() - began
                 began = time.perf_counter()
+
+    def close(self) -> None:
+        if hasattr(self._role, "close"):
+            self._role.close()
 
     def _method(self, name: str) -> Any:
         return attrgetter(name)(self._role)

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from actors.environment import temporarily
 from actors.errors import InputError
 from orchestrator.cluster.job import job_id
 
@@ -62,7 +63,7 @@ def _embedded(resources: Mapping[str, Any]) -> Iterator[None]:
         # Without this file in its home, a head node asks the clouds' metadata servers where it is.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         try:
-            with _environment(HOME=home, PYTHONUSERBASE=site.getuserbase()):
+            with temporarily(HOME=home, PYTHONUSERBASE=site.getuserbase()):
                 ray.init("local", include_dashboard=False, _temp_dir=home, **_QUIET, **resources)
             yield
         finally:
@@ -82,17 +83,3 @@ def _import_ray() -> Any:
     logger.handlers.clear()
     logger.propagate = True
     return ray
-
-
-@contextlib.contextmanager
-def _environment(**variables: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

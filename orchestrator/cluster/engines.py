@@ -56,8 +56,10 @@ class Engines:
 
         async def prepare() -> None:
             if self._behind(version) and not policy_waits:
-                raise Rollback(WorkerLost("rollout", "the weights of the batch in flight are lost"))
-            await self.sync(version)
+                cause = next(iter(self._group.losses), "an engine is new")
+                raise Rollback(WorkerLost("rollout", f"{cause}, and its weights are gone"))
+            if self._group.whole:
+                await self.sync(version)
 
         shares = divide([len(request.seeds) for request in requests], self._group.size)
         await self._group.perform("generate", [task(share) for share in shares if share], prepare)
@@ -68,15 +70,13 @@ class Engines:
         failures: list[Exception] = []
         while behind := self._behind(version):
             if not self._group.whole:
-                await self._group.resize(self._group.size)
+                await self._group.repair(losses)
                 continue
-            async with self._policy.turn("sync"):
-                found = await self._push(behind, version)
-            failures += found[:1]
-            if lost := [failure for failure in found if isinstance(failure, WorkerLost)]:
-                await self._group.replace(lost, losses)
-            elif len(failures) > self._max_retries:
+            if len(failures) > self._max_retries:
                 raise RunError(f"rollout: the weights did not reach the engines: {failures[0]}")
+            async with self._policy.turn("sync"):
+                if self._group.whole:  # It may have failed to make room.
+                    failures += (await self._push(behind, version))[:1]
 
     def _behind(self, version: int) -> list[Worker]:
         return [w for w in self._group.workers if not w.ready or self._holds.get(w) != version]

@@ -1,6 +1,8 @@
 """All the groups of a run."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from actors.config import TrainerConfig
@@ -16,6 +18,7 @@ from orchestrator.config.schema import RunConfig
 from orchestrator.run.journal import Journal
 
 _MOST_WORKERS = 1024
+_CLOSING = 10.0  # Seconds
 
 
 class Fleet:
@@ -55,6 +58,8 @@ class Fleet:
                 raise InputError(f"this run has no role {name!r}. It has {', '.join(self.groups)}")
             if type(size) is not int or not 1 <= size <= _MOST_WORKERS:
                 raise InputError(f"{name}: needs from 1 to {_MOST_WORKERS} workers, not {size!r}")
+            for problem in replace(self.groups[name].config, workers=size).problems():
+                raise InputError(f"{name}.{problem}")
         return self.sizes | dict(wanted)
 
     async def start(self) -> None:
@@ -63,6 +68,12 @@ class Fleet:
             await together(group.start() for group in self.groups.values())
         except WorkerLost as loss:
             raise RunError(f"while loading, {self.groups[loss.role].give_up(loss, 1)}") from None
+
+    async def close(self) -> None:
+        """Let roles release what they hold. The run is saved, so a failure costs nothing."""
+        workers = (worker for group in self.frozen.values() for worker in group.workers)
+        closing = (worker.ask("close", timeout=_CLOSING) for worker in workers)
+        await asyncio.gather(*closing, return_exceptions=True)
 
     def stop(self) -> None:
         for group in self.groups.values():

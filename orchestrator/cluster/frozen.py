@@ -41,55 +41,47 @@ class FrozenGroup(Group):
                 await prepare()
             async with self.turn(activity):
                 if not self.whole:
-                    await self._ensure()
+                    await self._repair(losses)
+                    continue  # The new workers have to be prepared.
                 batch = waiting[: self.size]
-                outcomes = await together(map(_attempt, batch, self.workers))
-                failed = [task for task, loss in zip(batch, outcomes, strict=True) if loss]
+                done = await together(map(_attempt, batch, self.workers))
+                failed = [task for task, ok in zip(batch, done, strict=True) if not ok]
                 waiting = failed + waiting[len(batch) :]
-                if failed:
-                    await self._replace([loss for loss in outcomes if loss], losses)
 
-    async def replace(self, lost: Sequence[WorkerLost], earlier: list[WorkerLost]) -> None:
-        async with self.turn("replace"):
-            await self._replace(lost, earlier)
+    async def repair(self, earlier: list[WorkerLost]) -> None:
+        async with self.turn("repair"):
+            await self._repair(earlier)
 
     async def resize(self, size: int) -> None:
         async with self.turn("resize"):  # Whatever the workers were doing is done by then.
             self.size = size
-            await self._ensure()
+            await self._repair([])
 
-    async def _ensure(self) -> None:
-        try:
-            await self._fit()
-        except WorkerLost as loss:
-            await self._replace([loss], [])
-
-    async def _fit(self) -> None:
-        while len(self.workers) > self.size:
-            self.workers.pop().kill()
-        await self._mend()
-        await self._share_cores()
-        self._site.journal.workers_changed(self.name, [worker.process for worker in self.workers])
-
-    async def _replace(self, lost: Sequence[WorkerLost], earlier: list[WorkerLost]) -> None:
+    async def _repair(self, earlier: list[WorkerLost]) -> None:
         """`earlier` holds one loss for each failed attempt at the same work, and grows."""
-        began = time.monotonic()
+        began, story, lost = time.monotonic(), None, self.losses
         while True:
-            earlier.append(lost[0])
-            if len(earlier) > self._site.max_retries:
-                raise self.give_up(earlier[0], len(earlier))
-            story = self.learn_from(lost[0])
+            if lost:
+                earlier.append(lost[0])
+                if len(earlier) > self._site.max_retries:
+                    raise self.give_up(earlier[0], len(earlier))
+                story = self.learn_from(lost[0])
+            while len(self.workers) > self.size:
+                self.workers.pop().kill()
             try:
-                await self._fit()
+                await self._mend()
+                await self._share_cores()
                 break
             except WorkerLost as loss:
                 lost = [loss]
-        self._site.journal.event("recovery", self.name, f"{story}; replaced", began)
+        self._site.journal.workers_changed(self.name, [worker.process for worker in self.workers])
+        if story:
+            self._site.journal.event("recovery", self.name, f"{story}; replaced", began)
 
 
-async def _attempt(task: Task, worker: Worker) -> WorkerLost | None:
+async def _attempt(task: Task, worker: Worker) -> bool:
     try:
         await task(worker)
-    except WorkerLost as loss:
-        return loss
-    return None
+    except WorkerLost:
+        return False
+    return True

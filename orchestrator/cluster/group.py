@@ -21,8 +21,6 @@ _LIBRARIES = {
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    # Huge pages for big tensors. Without them, page faults take half of a small CPU update.
-    "THP_MEM_ALLOC_ENABLE": "1",
 }
 _MEMORY_ADVICE = (
     ". To use less memory, try lora, gradient_checkpointing, zero_stage=3 with more workers, "
@@ -54,6 +52,7 @@ class Group:
         self.name = role.name
         self.size = size
         self.workers: list[Worker] = []
+        self.config = role.config
         self._role = role
         self._site = site
         self._turn = turn
@@ -62,6 +61,10 @@ class Group:
     @property
     def whole(self) -> bool:
         return len(self.workers) == self.size and all(worker.ready for worker in self.workers)
+
+    @property
+    def losses(self) -> list[WorkerLost]:
+        return [worker.loss for worker in self.workers if worker.loss]
 
     async def start(self) -> None:
         """Bring the group to its size. Roles load side by side, unless they share a GPU."""
@@ -98,15 +101,15 @@ class Group:
 
     def learn_from(self, loss: WorkerLost) -> str:
         """Make the failure less likely to repeat. Returns the story, for the log."""
-        budget = getattr(self._role.config, "micro_batch_tokens", 1)
+        budget = getattr(self.config, "micro_batch_tokens", 1)
         if not loss.out_of_memory or budget == 1:
             return str(loss)
-        self._role.config.micro_batch_tokens = budget // 2  # type: ignore[attr-defined]
+        self.config.micro_batch_tokens = budget // 2  # type: ignore[attr-defined]
         return f"{loss}; micro_batch_tokens is now {budget // 2}"
 
     async def _shift(self, method: str) -> None:
         if self._need.gpus and self._need.computes:
-            with suppress(WorkerLost):  # The group's next call finds the gap, and deals with it.
+            with suppress(WorkerLost):  # The group's next call finds it among the `losses`.
                 await together(worker.call(method) for worker in self.workers if worker.ready)
 
     async def _mend(self) -> None:
@@ -118,7 +121,7 @@ class Group:
         try:
             for rank in ranks:
                 seat = await self._site.placement.seat(self.name, rank)
-                fresh.append(Worker(self.name, rank, seat, self._role.config.timeout))
+                fresh.append(Worker(self.name, rank, seat, self.config.timeout))
                 self.workers[rank : rank + 1] = fresh[-1:]
             await together(self._prepare(worker) for worker in fresh)
             await self._share_cores()
@@ -138,7 +141,8 @@ class Group:
         environment = _LIBRARIES | worker_environment
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(worker.seat.gpus)
         log = self._site.journal.logs / f"{self.name}-{worker.rank}.log"
-        worker.process = await worker.ask("prepare", environment, log, timeout=_LOADING)
+        on_cpu = self._need.computes and not self._need.gpus
+        worker.process = await worker.ask("prepare", environment, log, on_cpu, timeout=_LOADING)
 
     async def _share_cores(self) -> None:
         """Without a reservation, a role's workers divide their node's cores among themselves."""
@@ -157,8 +161,8 @@ class Group:
         return [{} for _ in fresh]
 
     async def _load(self, worker: Worker, extras: Mapping[str, Any]) -> list[str]:
-        config = replace(self._role.config, workers=self.size)
+        config = replace(self.config, workers=self.size)
         arguments = {"config": config, **self._role.arguments, **extras}
-        patience = max(self._role.config.timeout, _LOADING)
+        patience = max(self.config.timeout, _LOADING)
         notes: list[str] = await worker.ask("start", self._role.path, arguments, timeout=patience)
         return notes

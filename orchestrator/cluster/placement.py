@@ -7,7 +7,6 @@ dies, Ray moves its groups to another by itself.
 import asyncio
 import math
 import time
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -118,7 +117,7 @@ async def _placed(groups: list[Any], seconds: float) -> bool:
 def _nodes() -> list[plan.Node]:
     free = ray._private.state.available_resources_per_node()
     return [
-        plan.Node(node["NodeID"], node["Labels"], Counter(free.get(node["NodeID"], {})))
+        plan.Node(node["NodeID"], node["Labels"], free.get(node["NodeID"], {}))
         for node in ray.nodes()
         if node["Alive"]
     ]

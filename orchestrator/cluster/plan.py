@@ -78,7 +78,7 @@ def pools(roles: Mapping[str, WorkersConfig], cluster_has_gpus: bool) -> list[Po
 class Node:
     id: str
     labels: Mapping[str, str]
-    free: Counter[str]
+    free: Mapping[str, float]
 
 
 def assign(wanted: Sequence[Pool], nodes: Sequence[Node]) -> list[str] | None:

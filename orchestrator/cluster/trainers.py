@@ -48,7 +48,7 @@ class TrainerGroup(Group):
         """Call the first ranks, one for each entry, without taking a turn."""
         try:
             if not self.whole:
-                raise self._loss or WorkerLost(self.name, f"{self.name} lost a worker")
+                raise next(iter(self.losses), WorkerLost(self.name, f"{self.name} lost a worker"))
             return await together(
                 worker.call(method, *args, timeout=timeout)
                 for worker, args in zip(self.workers, arguments, strict=False)
@@ -82,5 +82,5 @@ class TrainerGroup(Group):
                     f"run.dir: {self.name} worker {worker.rank}, on {worker.process.host}, does "
                     f"not see {mark.parent}. Choose a folder on storage that all nodes share."
                 )
-        address = await fresh[0].ask("serve_store", self._role.config.timeout, timeout=600)
+        address = await fresh[0].ask("serve_store", self.config.timeout, timeout=600)
         return [{"world": World(worker.rank, self.size, address)} for worker in fresh]

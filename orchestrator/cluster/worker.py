@@ -37,6 +37,8 @@ class Worker:
         self.seat = seat
         self.ready = False
         """Its role is loaded, and it has not failed since."""
+        self.loss: WorkerLost | None = None
+        """How it failed."""
         self.busy = 0.0
         """Seconds spent in its role's methods."""
         self._timeout = timeout
@@ -84,7 +86,9 @@ class Worker:
 
     def _lost(self, what: str, out_of_memory: bool = False) -> WorkerLost:
         self.kill()
-        return WorkerLost(self.role, f"{self.role} worker {self.rank} {what}", out_of_memory)
+        story = f"{self.role} worker {self.rank} {what}"
+        self.loss = self.loss or WorkerLost(self.role, story, out_of_memory)
+        return self.loss
 
     def _kill_process(self) -> None:
         """Ray only asks a worker to exit, which one that is stopped cannot do."""

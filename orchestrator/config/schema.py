@@ -134,6 +134,8 @@ class TrainConfig(JobConfig, RewardsConfig):
             )
         if algorithm.minibatches > (samples := data.prompts_per_step * data.samples_per_prompt):
             yield f"algorithm.minibatches: a step has only {samples} samples to divide. Lower it"
+        if (self.policy.gpus == 0) != (self.rollout.gpus == 0):
+            yield "rollout.gpus: weights cannot travel between a CPU and a GPU. Match policy.gpus"
         if self.reference.share_policy and not self.policy.lora:
             yield "reference.share_policy: only policy.lora leaves the initial weights in place"
         if self.reference.share_policy and self.reference.model != self.policy.model:

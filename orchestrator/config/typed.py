@@ -136,6 +136,8 @@ def _scalar(hint: Any, given: Any) -> Any:
         raise TypeError
     if isinstance(given, float) and given.is_integer() and hint in (int, int | None):
         return int(given)  # 1e4
+    if type(given) is int and hint in (float, float | None):
+        return float(given)
     typed = OmegaConf.structured(make_dataclass("Setting", [("value", hint)]))
     OmegaConf.update(typed, "value", str(given) if isinstance(given, str) else given)
     return typed.value

@@ -41,7 +41,7 @@ class DataConfig(SourcesConfig):
     samples_per_prompt: int = bounded(1, at_least=1)
     """Responses sampled for each prompt."""
     max_prompt_tokens: int | None = bounded(None, at_least=1)
-    """Longest prompt, once templated. Null: the policy's context less `rollout.max_new_tokens`."""
+    """Longest prompt, once templated. Null: what the policy has room for, up to 8,192."""
     overlong: Literal["fail", "drop", "cut"] = "fail"
     """What happens to a longer prompt."""
 

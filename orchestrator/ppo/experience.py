@@ -29,7 +29,8 @@ class Experience:
         """[actions] Of the policy, with these log-probs, to the reference."""
         if self.reference is None:
             return np.zeros_like(logprobs)
-        assert self.reference.spans is not None and self.reference.logprobs is not None
+        assert self.reference.spans is not None
+        assert self.reference.logprobs is not None
         return self.reference.spans.log_ratios(logprobs, self.reference.logprobs)
 
     @property
@@ -50,7 +51,7 @@ class Batch(list[Experience]):
         absent = [None] * len(samples)
         columns = zip(samples, prompts, rewards, values or absent, reference or absent, strict=True)
         return cls(
-            Experience(sample, prompt, reward, valued and valued.values, anchor)
+            Experience(sample, prompt, reward, valued.values if valued else None, anchor)
             for sample, prompt, reward, valued, anchor in columns
             if reward is not None
             and (valued is None or valued.values is not None)

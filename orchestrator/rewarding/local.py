@@ -99,7 +99,7 @@ class Panel:
     """Every rewarder of a config, side by side. It keeps no statistics, so never normalises."""
 
     def __init__(self, configs: Mapping[str, RewarderConfig], lanes: Mapping[str, Lane]) -> None:
-        self.mix = RewardMix(configs)
+        self.mix = RewardMix(configs).without_statistics()
         self.lanes = lanes
 
     async def score(self, transcripts: Sequence[Transcript]) -> list[Outcome]:
@@ -117,7 +117,7 @@ class Panel:
     def _outcome(self, transcript: Transcript, scores: Mapping[str, Score]) -> Outcome:
         try:
             alone = {name: [score] for name, score in scores.items()}
-            mixed = self.mix.combine([transcript], alone, update=False)
+            mixed = self.mix.combine([transcript], alone)
         except RunError as error:
             return Outcome(None, {}, str(error), fatal=True)
         reasons = [f"rewards.{name}: {each.error}" for name, each in scores.items() if each.error]

@@ -4,7 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -64,9 +64,8 @@ class RewardMix:
         self,
         transcripts: Sequence[Transcript],
         scores: Mapping[str, Sequence[Score]],
-        update: bool = True,
     ) -> Rewards:
-        """Mix one batch. With `update`, the running statistics first take in all its scores."""
+        """Mix one batch. The running statistics first take in all its scores."""
         checked = {name: _checked(name, scores[name], len(transcripts)) for name in self.configs}
         # Any failure raises here, before the statistics change.
         fallbacks = [
@@ -77,10 +76,9 @@ class RewardMix:
             }
             for i, transcript in enumerate(transcripts)
         ]
-        if update:
-            for name, moments in self.moments.items():
-                for value in _values(checked[name]):
-                    moments.add(value)
+        for name, moments in self.moments.items():
+            for value in _values(checked[name]):
+                moments.add(value)
 
         parts = [
             {name: self._shaped(name, each[i].value) for name, each in checked.items()} | stated
@@ -91,6 +89,14 @@ class RewardMix:
             for transcript, part, stated in zip(transcripts, parts, fallbacks, strict=True)
         ]
         return Rewards(total, parts, _metrics(total, checked))
+
+    def without_statistics(self) -> "RewardMix":
+        """On one scale for the whole run, so that evaluations can be compared."""
+        raw = {
+            name: replace(config, normalize=False, clip=None) if config.normalize else config
+            for name, config in self.configs.items()
+        }
+        return RewardMix(raw, self.unfinished_penalty)
 
     def state(self) -> dict[str, Any]:
         return {name: asdict(moments) for name, moments in self.moments.items()}

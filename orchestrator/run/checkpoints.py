@@ -80,7 +80,7 @@ class Checkpoints:
         return None
 
     def set_aside_after(self, step: int) -> None:
-        """Later checkpoints are damaged, or they would have been resumed. Keep them out of the way."""
+        """Any later checkpoint is damaged, or it would have been resumed."""
         for later in (each for each in self.steps() if each > step):
             self.folder(later).rename(self.path / f"damaged-{later:06}-{secrets.token_hex(2)}")
 

@@ -6,7 +6,9 @@ from pathlib import Path
 from actors.config import LoraConfig, TrainerConfig
 from actors.errors import InputError
 from actors.export import Export, export_checkpoint
+from actors.models.source import ModelSource
 from orchestrator import terminal
+from orchestrator.check.identity import LOCAL, model_identity
 from orchestrator.run.checkpoints import Checkpoint, Checkpoints
 
 
@@ -37,8 +39,23 @@ def export_run(
     export = replace(describe_export(checkpoint), merge=not adapter)
     if base:
         export.config.model = base
+    _require_initial_model(export, checkpoint)
     export_checkpoint(export, to)
     return checkpoint.step
+
+
+def _require_initial_model(export: Export, checkpoint: Checkpoint) -> None:
+    """Adapters on any other weights would be nonsense, and no shape would show it."""
+    key = "policy.model" if export.role == "policy" else "model"
+    before = checkpoint.manifest["identity"][key]
+    now = model_identity(ModelSource.resolve(export.role, export.config))
+    # A folder cannot be compared with a hub name, and may well be a copy of that model.
+    comparable = before.startswith(LOCAL) == now.startswith(LOCAL)
+    if export.config.lora and comparable and now != before:
+        raise InputError(
+            f"the run trained adapters on {before}, and {export.config.model} is {now}. "
+            "Give the initial model with --base."
+        )
 
 
 def _choose(checkpoints: Checkpoints, step: int | None, best: bool) -> Checkpoint:

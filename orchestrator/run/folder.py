@@ -11,6 +11,8 @@ from typing import Any, Self
 
 from actors.errors import InputError
 
+EXPORTED = ".exported"
+"""Holds the step of the final model."""
 _LOCK = ".lock"
 _BY_STEP = ("metrics.jsonl", "samples.jsonl", "evals.jsonl")
 _WRITTEN = (*_BY_STEP, "config.yaml", "checkpoints", "policy", "model", "trace.json")
@@ -28,7 +30,7 @@ class RunFolder:
         """The lock is the kernel's, so it goes when the process does, however that ends."""
         path = Path(name).expanduser().absolute()
         taken = [entry for entry in _WRITTEN if (path / entry).exists()]
-        if taken and not {".mark", _LOCK} & {p.name for p in path.iterdir()} and not _is_run(path):
+        if taken and not _is_run(path):
             raise InputError(
                 f"run.dir: {path} is not a run folder, and a run would overwrite its {taken[0]}. "
                 "Choose another folder."
@@ -83,4 +85,4 @@ class RunFolder:
 
 def _is_run(path: Path) -> bool:
     """A copy of a run folder may have lost its hidden files."""
-    return any(path.glob("checkpoints/step-*/manifest.json"))
+    return (path / _LOCK).exists() or any(path.glob("checkpoints/step-*/manifest.json"))

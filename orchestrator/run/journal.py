@@ -38,10 +38,12 @@ class Journal:
         handler = logging.FileHandler(self.logs / "driver.log")
         handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
         logging.root.addHandler(handler)
+        logging.captureWarnings(True)
         try:
             with closing(self._loggers), self._bar.shown():
                 yield
         finally:
+            logging.captureWarnings(False)
             logging.root.removeHandler(handler)
             self.folder.write("workers.json", "[]\n")
 

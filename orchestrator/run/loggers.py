@@ -129,6 +129,6 @@ def open_loggers(names: Sequence[str], folder: Path, config: Mapping[str, Any]) 
         except ImportError as error:
             Loggers(opened).close()
             raise InputError(
-                f"The {name} logger is not installed. Run: pip install 'parley-rlhf[{name}]'"
+                f"The {name} logger is not installed. Run: pip install {name}"
             ) from error
     return Loggers(opened)

@@ -1,12 +1,14 @@
 """Carries a stage from step to step, through failures, resizes and requests to stop."""
 
 import asyncio
+import json
 import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from actors.config import ModelConfig, RolloutConfig
 from actors.errors import InputError, ParleyError
 from orchestrator.check.findings import Findings
 from orchestrator.cluster.fleet import Fleet
@@ -16,6 +18,7 @@ from orchestrator.cluster.worker import WorkerLost
 from orchestrator.run import sizes
 from orchestrator.run.checkpoints import Checkpoint, Checkpoints
 from orchestrator.run.export import describe_export
+from orchestrator.run.folder import EXPORTED
 from orchestrator.run.journal import Journal
 from orchestrator.run.remote import Remote
 from orchestrator.run.saver import Saver
@@ -127,6 +130,7 @@ class Runner:
         folder = self._journal.folder.path / export.role
         group = self._fleet.trainers[export.role]
         await group.ranks("actors.export:export_checkpoint", [(export, folder)], timeout=3600)
+        self._journal.folder.write(EXPORTED, json.dumps(checkpoint.step))
         self._journal.note(f"The trained model is in {folder}")
 
     async def _restore(self, checkpoint: Checkpoint | None) -> None:
@@ -188,6 +192,11 @@ class Runner:
     async def _resize(self, wanted: Mapping[str, Any]) -> None:
         fleet, began, before = self._fleet, time.monotonic(), self._fleet.sizes
         after = fleet.sizes_with(wanted)
+        budgets = [
+            (config, config.micro_batch_tokens)
+            for config in self._config.roles().values()
+            if isinstance(config, ModelConfig | RolloutConfig)
+        ]
         await fleet.placement.reserve(after)
         try:
             if self._journal.step and any(after[name] != before[name] for name in fleet.trainers):
@@ -197,6 +206,8 @@ class Runner:
             raise  # The request is still open, and is taken up again after the recovery.
         except ParleyError as failure:
             self._losses = []
+            for config, budget in budgets:
+                config.micro_batch_tokens = budget  # Halving it did not help.
             await self._apply(before)
             raise InputError(f"the new workers did not start: {failure}") from None
         finally:

@@ -46,7 +46,7 @@ class Saver:
         self, partial: Path, manifest: dict[str, Any], state: Mapping[str, Any]
     ) -> None:
         try:
-            files = {}
+            files: dict[str, str] = {}
             for name, group in self._trainers.items():
                 while (written := await group.saved()) is None:
                     await asyncio.sleep(0.1)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 
 class Signals:
@@ -21,4 +22,5 @@ class Signals:
                 signal.signal(each, signal.SIG_IGN)  # Nothing may interrupt the cleaning up.
             raise SystemExit(128 + number)
         self.received = number
-        os.write(2, b"\nSaving after this step, then stopping. Signal again to stop at once.\n")
+        with suppress(OSError):  # Ctrl-C also ends a `tee` that the output goes to.
+            os.write(2, b"\nSaving after this step, then stopping. Signal again to stop at once.\n")

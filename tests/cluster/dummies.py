@@ -42,6 +42,8 @@ class Doubler:
         self._log(self.config.template, "sleep")
 
     def wake(self):
+        if self.config.terminator:
+            self.die_once([self.config.terminator])
         self._log(self.config.template, "wake")
 
     def _log(self, path, what):

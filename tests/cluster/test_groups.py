@@ -191,3 +191,19 @@ async def test_roles_that_share_a_gpu_take_turns_and_make_room(tmp_path):
         *("b sleep", "a wake", "a begin", "a end", "a begin", "a end"),
         *("a sleep", "b wake", "b begin", "b end"),
     ]
+
+
+async def test_a_worker_that_dies_on_waking_is_replaced_and_prepared(tmp_path):
+    fragile = frozen(gpus=1, group="all", terminator=str(tmp_path / "died"))
+    async with started(tmp_path, a=fragile, b=frozen(gpus=1, group="all")) as fleet:
+        group, prepared, used = fleet.frozen["a"], [], []
+
+        async def prepare():
+            prepared.extend(group.workers)
+
+        async def task(worker):
+            used.append(worker)
+
+        await group.perform("test", [task], prepare)
+    assert used == prepared[1:]
+    assert events(tmp_path) == ["a worker 0 died; replaced"]

@@ -144,6 +144,12 @@ def test_a_classifier_scores_with_its_labels_probability(family):
     close(model(SCORED), plain.scores(plain.classifier(folder)).softmax(-1)[:, 2])
 
 
+def test_b3_a_model_that_regresses_several_scores_gives_the_named_one_as_it_is():
+    folder = tiny_model(labels=3, problem_type="regression")
+    model = load_score_model("r", FrozenConfig(model=folder), label="LABEL_2")
+    close(model(SCORED), plain.scores(plain.classifier(folder))[:, 2])
+
+
 def test_a_missing_or_wrong_label_lists_the_labels():
     assert problem(SST2).endswith("needs a label. Set it to one of: NEGATIVE, POSITIVE")
     assert "no label 'GOOD'" in problem(SST2, "GOOD")

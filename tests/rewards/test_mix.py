@@ -11,9 +11,9 @@ from orchestrator.rewarding.mix import RewardMix
 from tests.rewards.samples import config, sample, samples
 
 
-def combine(mix, *numbers, update=True):
+def combine(mix, *numbers):
     scores = [each if isinstance(each, Score) else Score(each) for each in numbers]
-    return mix.combine(samples(*"x" * len(scores)), {"a": scores}, update=update)
+    return mix.combine(samples(*"x" * len(scores)), {"a": scores})
 
 
 def mix_of(**settings):
@@ -73,7 +73,7 @@ def test_normalisation_uses_every_score_so_far_also_across_a_restart(batches):
     for batch in batches:
         mix = mix_of(normalize=True)
         mix.restore(json.loads(json.dumps(state)))
-        combine(mix, 1e6, update=False)
+        assert combine(mix.without_statistics(), 1e6).total == [1e6]
         rewards = combine(mix, *batch)
         state = mix.state()
     seen = np.concatenate(batches)

@@ -75,7 +75,7 @@ for step in (1, 2):
 def test_a_missing_client_names_its_extra(tmp_path, monkeypatch, name, module):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(InputError, match=rf"parley-rlhf\[{name}\]"):
+    with pytest.raises(InputError, match=f"pip install {name}"):
         open_loggers([name], tmp_path, {})
 
 

@@ -1,0 +1,100 @@
+"""How time and memory grow: with the batch, and with the length of a run."""
+
+import argparse
+import re
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import psutil
+
+from actors.batches import ReferenceLogprobs, Sample, Values, Weighted
+from actors.bridge import Row, Spans, Transcript
+from actors.rewards import RewarderConfig, Score
+from benchmarks.watch import resident
+from orchestrator.algorithm import advantages, minibatches
+from orchestrator.algorithm.config import AlgorithmConfig
+from orchestrator.cluster.shares import divide
+from orchestrator.ppo import evidence
+from orchestrator.ppo.experience import Batch
+from orchestrator.rewarding.mix import RewardMix
+from tests.runs import Run, tiny_settings
+
+
+def driver(_: Path, count: int = 4096, length: int = 2048) -> None:
+    """All that the driver computes in a step, on made-up answers from the roles."""
+    random, config, ids = np.random.default_rng(0), AlgorithmConfig(), np.zeros(length, np.int32)
+    logprobs, anchors, estimates = (
+        list(-random.random((count, length), np.float32)) for _ in "abc"
+    )
+    transcripts = [Transcript(Row("p"), b"r" * length, action_ids=ids) for _ in range(count)]
+    samples = [
+        Sample(t, p, 0, {"noncanonical": 0}) for t, p in zip(transcripts, logprobs, strict=True)
+    ]
+    reference = [ReferenceLogprobs(each, Spans.identity(length), {}) for each in anchors]
+    values = [Values(each, {}) for each in estimates]
+    scores = {"rule": [Score(each) for each in random.random(count).tolist()]}
+
+    began = time.perf_counter()
+    rewards = RewardMix({"rule": RewarderConfig(kind="rule")}).combine(transcripts, scores)
+    batch = Batch.of(samples, range(count), rewards.total, values, reference)
+    evidence.sample_metrics(samples, rewards, values, reference)
+    estimated = advantages.estimate(batch.episodes(0.02, config), config)
+    for_policy, for_critic = batch.for_policy(estimated, config, True), batch.for_critic(estimated)
+    for minibatch in minibatches.deal(batch.lengths, config, random):
+        for examples in (for_policy, for_critic):
+            weighted = [Weighted(examples[index], weight) for index, weight in minibatch.items()]
+            divide([length] * len(weighted), 8)
+    evidence.logprob_gap(batch, logprobs, True, config, print)
+    evidence.explained_variance(for_critic)
+    batch.kl(logprobs)
+    print(f"driver: {time.perf_counter() - began:.2f} s for {count} sequences of {length} tokens")
+
+
+def batch(folder: Path) -> None:
+    """The sentiment recipe, with micro-batches that its usual batch already fills."""
+    found = []
+    for prompts in (16, 160):
+        run = Run({"run": {"dir": str(folder / str(prompts))}})
+        run.config = "sentiment"
+        budgets = [f"{role}.micro_batch_tokens=320" for role in ("policy", "critic")]
+        run.start(f"run.dir={run.dir}", "run.steps=4", f"data.prompts_per_step={prompts}", *budgets)
+        run.reach(3)
+        status = Path(f"/proc/{run.workers('policy')[0]['pid']}/status").read_text()
+        peak = int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 2**20
+        found.append((median(run.column("time/step")[1:3]), peak))
+        run.interrupt()
+        run.until(lambda: "Signal again" in run.output)  # noqa: B023
+        run.interrupt()
+        run.wait(130)
+        print(f"{prompts} prompts: {found[-1][0]:.1f} s a step, policy's peak {peak:.2f} GiB")
+    seconds, memory = np.divide(found[1], found[0])
+    print(f"ten times the batch: {seconds:.1f} times the time, {memory:.2f} times the memory")
+
+
+def run_length(folder: Path) -> None:
+    run = Run(tiny_settings(folder, run={"steps": 310})).start()
+    marks = []
+    for step in (50, 175, 300):
+        run.reach(step)
+        raylet = [process for process in run.descendants() if process.name() == "raylet"]
+        # The object store is a file that the raylet maps, and it takes pages as they are used.
+        maps = psutil.Process(raylet[0].pid).memory_maps()
+        store = sum(each.rss for each in maps if "plasma" in each.path) / 2**30
+        workers = {worker["role"]: resident([worker["pid"]]) for worker in run.workers()}
+        marks.append({"driver": resident([run.process.pid]), **workers, "object store": store})
+    run.wait()
+    print("MiB after steps 50, 175 and 300:")
+    for name in marks[0]:
+        print(f"  {name:16}", *(f"{1024 * mark[name]:7.1f}" for mark in marks))
+
+
+if __name__ == "__main__":
+    parts = {"driver": driver, "batch": batch, "run-length": run_length}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in parser.parse_args().only:
+            parts[part](Path(scratch, part))

@@ -1,0 +1,57 @@
+"""Runs that must end, and end cleanly."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import runs
+from tests.runs import Run, survivors, tiny_settings
+from tests.tiny import tiny_model
+
+LEAN = {"data": {"samples_per_prompt": 4}, "algorithm": {"advantage": "grpo", "kl_coef": 0}}
+
+
+def test_a_withheld_sync_stops_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "PARLEY", [sys.executable, "-m", "tests.end_to_end.sabotage"])
+    run = Run(tiny_settings(tmp_path, policy={"dtype": "fp32"}, **LEAN))
+    run.finish(status=1, PYTHONPATH=str(Path(__file__).parents[2]))
+    assert "the engine is not running the policy that trains" in run.output
+    assert run.column("step") == [1]
+
+
+def test_f31_a_worker_that_cannot_load_ends_the_run_and_leaves_no_process(tmp_path):
+    broken = shutil.copytree(tiny_model("llama", "bpe"), tmp_path / "broken")
+    with (broken / "model.safetensors").open("r+b") as file:
+        file.truncate(50_000)  # The header is whole, so the preflight cannot tell.
+    run = Run(tiny_settings(tmp_path, reference={"model": str(broken)}, **LEAN))
+    run.start("algorithm.kl_coef=0.1")
+    run.until(lambda: (run.dir / "logs/reference-0.log").exists())
+    processes = run.descendants()
+    assert run.process.wait(600) in (1, 2)
+    (message,) = [line for line in run.output.splitlines() if line.startswith("error: ")]
+    assert "reference" in message
+    assert "Traceback" not in run.output
+    assert not survivors(processes, seconds=0)
+
+
+@pytest.mark.parametrize("while_stepping", [False, True])
+def test_ctrl_c_while_starting_or_twice_exits_at_once(tmp_path, while_stepping):
+    settings = tiny_settings(tmp_path, **LEAN)
+    (tmp_path / "rules.py").write_text(
+        "import pathlib, time\n"
+        "def letters(prompt, response, **columns):\n"
+        "    pathlib.Path(__file__).with_name('scoring').touch()\n"
+        "    time.sleep(3600)\n"
+    )
+    run = Run(settings).start()
+    run.until(((tmp_path / "scoring") if while_stepping else run.dir / "logs/policy-0.log").exists)
+    processes = run.descendants()
+    run.interrupt()
+    if while_stepping:
+        run.until(lambda: "Signal again" in run.output)
+        run.interrupt()
+    run.wait(130)
+    assert "Traceback" not in run.output
+    assert not survivors(processes, seconds=0)

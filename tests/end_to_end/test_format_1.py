@@ -1,0 +1,37 @@
+"""A run folder of checkpoint format 1, which every later release must open. Never rewrite it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests.runs import parley
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "stored")
+
+
+def test_it_exports_the_weights_that_it_holds(stored):
+    parley("export", "run", "--to", "exported", "--base", "model", cwd=stored)
+    model = transformers.AutoModelForCausalLM.from_pretrained(stored / "exported")
+    held = load_file(stored / "run/checkpoints/step-000002/policy/weights-00000.safetensors")
+    assert len(held) == len(list(model.parameters()))
+    for name, parameter in model.named_parameters():
+        assert torch.equal(parameter, held[f"pretrained.{name}"])
+
+
+def test_it_resumes_as_it_did_when_it_was_written(stored):
+    """Step 3 trains on the stored batch in flight, and step 4 shows the optimizer's state."""
+    parley("train", "config.yaml", "run.steps=4", cwd=stored)
+    found = list(map(json.loads, (stored / "run/metrics.jsonl").read_text().splitlines()))
+    assert [line["step"] for line in found] == [1, 2, 3, 4]
+    for line, expected in zip(
+        found[2:], json.loads((stored / "expected.json").read_text()), strict=True
+    ):
+        assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)

@@ -1,0 +1,187 @@
+"""However a run is interrupted, it ends as the run that was not."""
+
+import os
+import resource
+import signal
+import time
+
+import pytest
+
+from tests.runs import Run, largest_difference, parley, survivors, tiny_settings
+from tests.tiny import tiny_model
+
+# The rule holds the run in the step after the one that the gate file names.
+GATED = """
+import pathlib, time
+
+def letters(prompt, response, **columns):
+    here = pathlib.Path(__file__).parent
+    metrics, gate = here / "run/metrics.jsonl", here / "gate"
+    finished = metrics.read_text().count("\\n") if metrics.exists() else 0
+    while gate.exists() and finished >= int(allowed := gate.read_text()):
+        (here / "held").write_text(allowed)
+        time.sleep(0.02)
+    return sum("a" <= letter <= "z" for letter in response) / 8
+"""
+
+
+class Gated(Run):
+    def __init__(self, folder, **changes):
+        super().__init__(tiny_settings(folder, **changes))
+        self.folder = folder
+        (folder / "rules.py").write_text(GATED)
+
+    def allow(self, steps):
+        (self.folder / "gate.new").write_text(str(steps))
+        (self.folder / "gate.new").replace(self.folder / "gate")
+        return self
+
+    def hold(self, steps):
+        """Let the run finish that many steps, and wait until it stands in the next."""
+        held = self.folder / "held"
+        self.allow(steps).until(lambda: held.exists() and held.read_text() == str(steps))
+
+    def send(self, role, number):
+        os.kill(pid := self.workers(role)[0]["pid"], number)
+        return pid
+
+    def recoveries(self):
+        return [event for event in self.lines("events") if event["kind"] == "recovery"]
+
+
+def assert_same(run, baseline, tolerance=1e-5):
+    assert run.column("step") == baseline.column("step")
+    assert run.responses() == baseline.responses()
+    for key in ("policy/lr", "kl/coef", "reward/mean"):
+        assert run.column(key) == pytest.approx(baseline.column(key), abs=1e-5)
+    assert run.column("kl") == pytest.approx(baseline.column("kl"), abs=1e-3)
+    assert largest_difference(run.weights(), baseline.weights()) <= tolerance
+
+
+def ppo(folder):
+    """F34's setting: a schedule, an adaptive penalty, shuffling, and running statistics."""
+    return Gated(
+        folder,
+        run={"steps": 30},
+        policy={"lr": 1e-3, "schedule": "cosine", "warmup_steps": 2, "decay_steps": 40},
+        critic={"lr": 1e-3},
+        reference={"timeout": 15},
+        rewards={"letters": {"normalize": True}},
+        algorithm={"kl_target": 1, "kl_horizon": 16, "minibatches": 2},
+        checkpoint={"every": 4, "keep": 2},
+    )
+
+
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory):
+    return ppo(tmp_path_factory.mktemp("baseline")).finish()
+
+
+def test_a_run_survives_the_death_of_any_worker(baseline, tmp_path):
+    run = ppo(tmp_path).allow(1).start()
+    victims = ["critic", "rollout", "reference", "rewards.letters", "policy"]
+    for index, role in enumerate(victims):
+        run.hold(1 + 3 * index)
+        run.send(role, signal.SIGKILL)
+
+    run.hold(17)
+    stopped = run.send("reference", signal.SIGSTOP)
+
+    # A stopped engine keeps the next sync open, so that the kill falls into the middle of it.
+    for step, role in ((21, "rollout"), (25, "policy")):
+        run.hold(step)
+        engine = run.send("rollout", signal.SIGSTOP)
+        run.allow(step + 3).reach(step + 1)
+        time.sleep(1)
+        run.send(role, signal.SIGKILL)
+        if role == "policy":
+            os.kill(engine, signal.SIGCONT)
+    run.hold(28)
+    assert not os.path.exists(f"/proc/{stopped}")  # noqa: PTH110
+    refusal = parley("train", run.config, status=2)
+    assert "another run is using" in refusal.stderr
+    run.allow(99).wait()
+
+    assert_same(run, baseline)
+    recoveries = run.recoveries()
+    assert [event["role"] for event in recoveries] == [*victims, "reference", "rollout", "policy"]
+    assert "back to step 0" in recoveries[0]["message"]
+    for event in recoveries:
+        assert ("back to step" in event["message"]) == (event["role"] in ("policy", "critic"))
+
+
+def test_f34_f35_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):
+    run = ppo(tmp_path)
+    checkpoints = run.dir / "checkpoints"
+
+    def saved():
+        return sorted(int(path.name[5:]) for path in checkpoints.glob("step-*"))
+
+    # Ctrl-C saves at the end of the step. Evaluation, in this leg only, disturbs nothing.
+    run.allow(5).start(f"data.eval={tmp_path / 'prompts.jsonl'}", "eval.every=4").hold(5)
+    processes = run.descendants()
+    run.interrupt()
+    run.until(lambda: "Saving after this step" in run.output)
+    run.allow(99).wait(130)
+    assert saved() == [4, 6]
+    assert not survivors(processes, seconds=0)
+
+    # The policy's files are written, and the critic's cannot be.
+    run.allow(9).start("checkpoint.keep=1").hold(9)
+    resource.prlimit(run.workers("critic")[0]["pid"], resource.RLIMIT_FSIZE, (20_000, 20_000))
+    run.allow(99).wait(1)
+    assert "the checkpoint of step 12 was not saved" in run.output
+    assert saved() == [4, 8], "the best one by evaluation, and the newest"
+    assert len(list(checkpoints.iterdir())) == 2
+
+    # The driver is killed in the middle of a save.
+    run.allow(13).start().hold(13)
+    processes = run.descendants()
+    run.until(lambda: saved() == [4, 8, 12])
+    run.allow(99).until(lambda: any(checkpoints.glob(".partial-0*/policy")), pause=0.0005)
+    run.process.kill()
+    run.wait(-signal.SIGKILL)
+    assert not survivors(processes, seconds=90)
+
+    # The newest checkpoint is damaged, and the run goes on with another layout.
+    older, newest = saved()[-2:]
+    shard = checkpoints / f"step-{newest:06}/critic/exp_avg-00000.safetensors"
+    os.truncate(shard, shard.stat().st_size // 2)
+    run.finish("run.steps=22", "policy.workers=2", "policy.zero_stage=3", "critic.workers=2")
+    assert f"{shard} is damaged" in run.output
+    assert f"going on after step {older}" in run.output
+
+    refusal = parley(
+        "train", run.config, f"policy.model={tiny_model('llama', 'bpe', 0, 1)}", status=2
+    )
+    assert "policy.model: the run began with" in refusal.stderr
+
+    # The finished run is extended, on one rank again.
+    assert_same(run.finish(), baseline)
+    assert "finished at step 30" in run.finish().output
+
+
+@pytest.mark.vllm(device="cpu")
+def test_a_stale_lora_run_on_vllm_resumes_with_its_batch_in_flight(tmp_path):
+    def stale(name):
+        return Gated(
+            tmp_path / name,
+            run={"steps": 12},
+            data={"samples_per_prompt": 4},
+            policy={"lora": {"rank": 4}},
+            rollout={"engine": "vllm"},
+            reference={"share_policy": True},
+            algorithm={"advantage": "rloo", "max_staleness": 1},
+            checkpoint={"every": 2},
+        )
+
+    baseline = stale("baseline").finish()
+    assert baseline.column("rollout/staleness") == [0] + [1] * 11
+    assert baseline.column("rollout/logprob_gap")[0] < 1e-3
+
+    run = stale("interrupted").finish("run.steps=5")
+    run.allow(7).start().hold(7)
+    run.send("policy", signal.SIGKILL)
+    run.allow(99).wait()
+    assert [event["role"] for event in run.recoveries()] == ["policy"]
+    assert_same(run, baseline)

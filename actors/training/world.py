@@ -12,7 +12,7 @@ from actors.rendezvous import World, open_store
 def join(world: World, timeout: float) -> None:
     if dist.is_initialized():
         return
-    local = dist.HashStore  # type: ignore[attr-defined]
+    local = dist.HashStore
     store = open_store(world.address, timeout) if world.address else local()
     # Each worker sees only its own GPU, so it is local rank 0 wherever it runs.
     os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK="0")

@@ -55,7 +55,10 @@ class Findings:
     def add_model(self, role: str, config: ModelConfig) -> Vocabulary:
         vocabulary = self._vocabulary(role, config)
         source = ModelSource.resolve(role, config)
-        parameters = parameter_count(source)
+        try:
+            parameters = parameter_count(source)
+        except InputError as error:
+            raise InputError(f"{role}: {error}") from None
         gib = estimate_gib(config, source.config, parameters)
         self.roles[role] = RoleFindings(config.model, vocabulary, parameters, gib)
         prefix = "" if role == "model" else f"{role}."

@@ -1,5 +1,6 @@
 """Runs that must end, and end cleanly."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -23,8 +24,8 @@ def test_a_withheld_sync_stops_the_run(tmp_path, monkeypatch):
 
 def test_f31_a_worker_that_cannot_load_ends_the_run_and_leaves_no_process(tmp_path):
     broken = shutil.copytree(tiny_model("llama", "bpe"), tmp_path / "broken")
-    with (broken / "model.safetensors").open("r+b") as file:
-        file.truncate(50_000)  # The header is whole, so the preflight cannot tell.
+    config = json.loads((broken / "config.json").read_text())
+    (broken / "config.json").write_text(json.dumps(config | {"hidden_act": "unheard-of"}))
     run = Run(tiny_settings(tmp_path, reference={"model": str(broken)}, **LEAN))
     run.start("algorithm.kl_coef=0.1")
     run.until(lambda: (run.dir / "logs/reference-0.log").exists())
@@ -32,6 +33,7 @@ def test_f31_a_worker_that_cannot_load_ends_the_run_and_leaves_no_process(tmp_pa
     assert run.process.wait(600) in (1, 2)
     (message,) = [line for line in run.output.splitlines() if line.startswith("error: ")]
     assert "reference" in message
+    assert "unheard-of" in message
     assert "Traceback" not in run.output
     assert not survivors(processes, seconds=0)
 

@@ -76,7 +76,7 @@ def test_scoring_gives_plain_transformers_score_less_the_stored_centre(rm, folde
     model = transformers.AutoModelForSequenceClassification.from_pretrained(rm.dir / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(rm.dir / "model")
     with torch.no_grad():
-        raw = model.float()(**tokenizer("say 0: yes<!></s>", return_tensors="pt")).logits.item()
+        raw = model.float()(**tokenizer("say 0: yes<!>", return_tensors="pt")).logits.item()
     assert scores[0] == pytest.approx(raw - model.config.parley_score_offset, abs=1e-4)
     assert abs(fmean(scores)) < 0.05 * (scores[0] - scores[1])
 

@@ -5,14 +5,12 @@ the time of a small model's update.
 """
 
 import ctypes
-import os
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def reuse_memory() -> None:
     """Call it before torch is imported. The process then keeps its peak memory."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)

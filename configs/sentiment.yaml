@@ -5,7 +5,7 @@ data: {train: data/openings.txt, prompts_per_step: 16}
 policy: {model: distilbert/distilgpt2, lr: 5.0e-5, group: all}
 rollout: {max_new_tokens: 16, ignore_eos: true, group: all}
 reference: {group: all}
-critic: {model: EleutherAI/pythia-70m, lr: 1.0e-5, group: all}
+critic: {model: EleutherAI/pythia-70m, lr: 3.0e-5, head_lr: 1.0e-4, group: all}
 rewards:
   sentiment:
     kind: model

@@ -16,6 +16,7 @@ from actors.rewards import RewarderConfig
 from actors.settings import REQUIRED, Section, bounded
 from orchestrator.algorithm.config import AlgorithmConfig
 from orchestrator.data import DataConfig, ExampleConfig
+from orchestrator.rewarding.mix import SUMMARIES
 
 
 @dataclass(kw_only=True)
@@ -88,12 +89,9 @@ class RewardsConfig(Section):
         if not self.rewards:
             yield "rewards: there is none. Add one, such as {mine: {kind: model, model: NAME}}"
         for name in self.rewards:
-            if not name.replace("-", "_").isidentifier() or name in _METRIC_NAMES:
-                taken = ", ".join(_METRIC_NAMES)
+            if not name.replace("-", "_").isidentifier() or name in SUMMARIES:
+                taken = ", ".join(SUMMARIES)
                 yield f"rewards.{name}: a name has letters, digits, - and _, and is none of {taken}"
-
-
-_METRIC_NAMES = ("mean", "std", "dropped", "unscored")
 
 
 @dataclass(kw_only=True)

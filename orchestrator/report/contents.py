@@ -7,6 +7,7 @@ import numpy as np
 
 from orchestrator.report.charts import Chart, draw, ends
 from orchestrator.report.runs import Run
+from orchestrator.rewarding.mix import SUMMARIES
 
 # A chart's (metric, title, note). One that no run has values for is left out.
 _Plot = tuple[str, str, str]
@@ -71,7 +72,7 @@ def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
     scores = [
         (f"reward/{name}", f"Rewarder: {name}", "Mean score, before its weight")
         for name in _names_under(runs, "reward/")
-        if name not in ("mean", "std") and "/" not in name
+        if name not in SUMMARIES and "/" not in name
     ]
     failures = [
         (f"reward/{name}", f"Failures: {name.removesuffix('/failures')}", "Each step")

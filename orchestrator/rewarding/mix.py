@@ -14,6 +14,9 @@ from actors.rewards import Fallback, RewarderConfig, Score
 from actors.rewards.columns import column
 from actors.rewards.rewarder import scoring_error
 
+SUMMARIES = ("mean", "std", "dropped", "unscored")
+"""The metrics under `reward/` that are of all rewarders together, and so can name none."""
+
 
 @dataclass(frozen=True)
 class Rewards:

@@ -25,6 +25,7 @@ def healthy_metrics(steps=40, seed=0):
             "step": step,
             "reward/mean": reward,
             "reward/std": 0.45 - 0.25 * progress,
+            "reward/dropped": 0,
             "reward/sentiment": reward,
             "reward/sentiment/failures": 0,
             "kl": 10 * progress**2 + noise(0, 0.1 + progress),

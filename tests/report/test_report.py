@@ -25,6 +25,9 @@ def test_a_ppo_run_gets_its_curves_times_events_and_bridge_costs(tmp_path):
         *("reward/mean", "reward/sentiment", "kl", "reward-kl", "policy/entropy", "eval/reward"),
         *("response/length", "policy/clip_fraction", "critic/explained_variance"),
     }
+    assert [title for title in texts(page, ".//h3") if "Rewarder" in title] == [
+        "Rewarder: sentiment"
+    ]
     assert "Held-out reward 0.25 → 0.75" in texts(page, ".//dl/div")
     assert texts(page, ".//*[@id='time']//tr")[:2] == ["train 80 s 50%", "generate 40 s 25%"]
     assert texts(page, ".//*[@id='events']//tr")[1] == "7 resize rollout 1 to 2 8 s"

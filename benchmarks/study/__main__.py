@@ -1,0 +1,56 @@
+"""Train every arm through the real command. Run it again to go on where it stopped."""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import transformers
+
+from benchmarks.study import held_out, summary
+from benchmarks.study.design import ARMS, POLICY, TASKS, save_constant_critic
+
+SEEDS = (0, 1, 2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
+    parser.add_argument("--dir", type=Path, default=Path("runs/study"))
+    folder = parser.parse_args().dir.resolve()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if not (folder / "constant").exists():
+        save_constant_critic(folder / "constant")
+    runs = {
+        (name, arm): [folder / f"{name}-{arm}-{seed}" for seed in SEEDS]
+        for name, task in TASKS.items()
+        for arm in task.arms
+    }
+    for seed in SEEDS:
+        for (task, arm), folders in runs.items():
+            train(folders[seed], [*TASKS[task].overrides, *ARMS[arm], f"run.seed={seed}"])
+    print(f"\nThe initial policy's held-out sentiment: {held_out.measure(POLICY)['reward']:.2f}\n")
+    print(summary.table(runs))
+    summary.plot(runs, folder / "study.png")
+    print(f"\nThe plot is in {folder / 'study.png'}")
+
+
+def train(run: Path, overrides: list[str]) -> None:
+    """Only the logs and the result are kept: the weights of one run take 2 GB."""
+    result = run / "held-out.json"
+    if not result.exists():
+        command = [sys.executable, "-m", "parley", "train", "sentiment", f"run.dir={run}"]
+        command += ["rollout.engine=transformers", "checkpoint.every=0", *overrides]
+        done = subprocess.run(command, cwd=run.parent, capture_output=True, text=True)
+        if done.returncode:
+            raise SystemExit(done.stdout + done.stderr)
+        result.write_text(json.dumps(held_out.measure(str(run / "policy"))))
+        for weights in ("checkpoints", "policy"):
+            shutil.rmtree(run / weights)
+    print(run.name, result.read_text(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

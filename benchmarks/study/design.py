@@ -1,0 +1,48 @@
+"""The study's tasks and arms, as overrides of the sentiment recipe."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer, GPT2Config, GPT2ForSequenceClassification
+
+POLICY, FOREIGN = "distilbert/distilgpt2", "EleutherAI/pythia-70m"
+
+ARMS = {
+    "native": [f"critic.model={POLICY}"],
+    "foreign-critic": [f"critic.model={FOREIGN}"],
+    "foreign-reference": [f"critic.model={POLICY}", f"reference.model={FOREIGN}"],
+    "constant-value": ["critic.model=constant", "critic.lr=0", "critic.head_lr=0"],
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    overrides: list[str]
+    arms: list[str]
+
+
+TASKS = {
+    # It stops short of the ceiling, at which every arm would look alike.
+    "sentiment": Task(["run.steps=20"], list(ARMS)),
+    "offset": Task(
+        [
+            "run.steps=40",
+            "rewards.offset.kind=rule",
+            f"rewards.offset.function={Path(__file__).with_name('offset.py')}:offset",
+            "critic.lr=5e-5",
+            "critic.head_lr=5e-4",
+        ],
+        ["native", "foreign-critic", "constant-value"],
+    ),
+}
+
+
+def save_constant_critic(folder: Path, value: float = 0.5) -> None:
+    config = GPT2Config(n_layer=1, n_head=1, n_embd=8, num_labels=1)
+    GPT2ForSequenceClassification(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(POLICY).save_pretrained(folder)
+    weights = folder / "model.safetensors"
+    head = {"score.weight": torch.zeros(1, config.n_embd), "score.bias": torch.tensor([value])}
+    save_file(load_file(weights) | head, weights, {"format": "pt"})

@@ -25,8 +25,10 @@ RUN pip install --no-cache-dir -c /opt/parley/constraints.txt /opt/parley
 USER 10001
 WORKDIR /home/parley
 # Without this file in its home, a head node asks the clouds' metadata servers where it is.
+# It also reports that usage statistics are off, unless it has no URL to report to.
 RUN echo '{}' > ray_bootstrap_config.yaml
-ENV HOME=/home/parley HF_HOME=/shared/huggingface RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+ENV HOME=/home/parley HF_HOME=/shared/huggingface RAY_AUTH_MODE=token
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=""
 CMD ["parley", "--help"]
 
 FROM ${CUDA_IMAGE} AS cuda
@@ -44,5 +46,6 @@ RUN pip install --no-cache-dir -c /opt/parley/constraints.txt "/opt/parley[vllm,
 USER 10001
 WORKDIR /home/parley
 RUN echo '{}' > ray_bootstrap_config.yaml
-ENV HOME=/home/parley HF_HOME=/shared/huggingface RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+ENV HOME=/home/parley HF_HOME=/shared/huggingface RAY_AUTH_MODE=token
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=""
 CMD ["parley", "--help"]

@@ -58,6 +58,8 @@ class Cluster:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": self.token,
             "RAY_USAGE_STATS_ENABLED": "0",
+            # A head reports even that statistics are off, unless it has no URL to report to.
+            "RAY_USAGE_STATS_REPORT_URL": "",
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
             "RAY_health_check_period_ms": "1000",
         }

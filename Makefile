@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --constraint constraints.txt
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,vllm)
 
-.PHONY: demo test test-gpu lint install
+.PHONY: demo test test-all test-gpu lint install
 
 demo: install
 	$(BIN)/parley train sentiment
 	$(BIN)/parley report runs/sentiment
 
 test: install
+	$(BIN)/pytest -m "not slow"
+
+test-all: install
 	$(BIN)/pytest
 
 test-gpu: install

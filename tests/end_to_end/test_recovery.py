@@ -110,6 +110,7 @@ def test_a_run_survives_the_death_of_any_worker(baseline, tmp_path):
         assert ("back to step" in event["message"]) == (event["role"] in ("policy", "critic"))
 
 
+@pytest.mark.slow
 def test_f34_f35_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):
     run = ppo(tmp_path)
     checkpoints = run.dir / "checkpoints"
@@ -161,6 +162,7 @@ def test_f34_f35_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):
     assert "finished at step 30" in run.finish().output
 
 
+@pytest.mark.slow
 @pytest.mark.vllm(device="cpu")
 def test_a_stale_lora_run_on_vllm_resumes_with_its_batch_in_flight(tmp_path):
     def stale(name):

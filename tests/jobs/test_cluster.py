@@ -185,12 +185,19 @@ def test_a_kill_during_a_resize_and_the_loss_of_the_head_lose_nothing(
     assert_same(run, other)
 
 
-def test_submit_follows_an_sft_job_whose_paths_are_relative(cluster, tmp_path):
+@pytest.mark.parametrize(
+    ("stage", "row"),
+    [
+        ("sft", {"prompt": "a", "response": "b"}),
+        ("rm", {"prompt": "a", "chosen": "b", "rejected": "c"}),
+    ],
+)
+def test_submit_follows_a_supervised_job_whose_paths_are_relative(cluster, tmp_path, stage, row):
     folder = tmp_path / "it's $HOME; here"
     shutil.copytree(tiny_model(), folder / "base")
-    (folder / "demos.jsonl").write_text('{"prompt": "a", "response": "b"}\n' * 4)
-    (folder / "sft.yaml").write_text("{model: base, data: {train: demos.jsonl, batch_size: 2}}")
-    done = parley("submit", "sft.yaml", "run.dir=out", "run.steps=2", "--stage=sft", cwd=folder)
+    (folder / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 4)
+    (folder / "my.yaml").write_text("{model: base, data: {train: rows.jsonl, batch_size: 2}}")
+    done = parley("submit", "my.yaml", "run.dir=out", "run.steps=2", "--stage", stage, cwd=folder)
     assert f"run.dir is {folder / 'out'}" in done.stderr
     assert "warning" not in done.stderr
     assert "step 2/2" in done.stdout

@@ -41,14 +41,15 @@ def driver(_: Path, count: int = 4096, length: int = 2048) -> None:
     rewards = RewardMix({"rule": RewarderConfig(kind="rule")}).combine(transcripts, scores)
     batch = Batch.of(samples, range(count), rewards.total, values, reference)
     evidence.sample_metrics(samples, rewards, values, reference)
-    estimated = advantages.estimate(batch.episodes(0.02, config), config)
+    episodes = batch.episodes(0.02, config)
+    estimated = advantages.estimate(episodes, config)
     for_policy, for_critic = batch.for_policy(estimated, config, True), batch.for_critic(estimated)
     for minibatch in minibatches.deal(batch.lengths, config, random):
         for examples in (for_policy, for_critic):
             weighted = [Weighted(examples[index], weight) for index, weight in minibatch.items()]
             divide([length] * len(weighted), 8)
     evidence.logprob_gap(batch, logprobs, True, config, print)
-    evidence.explained_variance(for_critic)
+    evidence.explained_variance(episodes, config.gamma)
     batch.kl(logprobs)
     print(f"driver: {time.perf_counter() - began:.2f} s for {count} sequences of {length} tokens")
 

@@ -7,7 +7,13 @@ from orchestrator import terminal
 from orchestrator.check import check
 from orchestrator.check.findings import Findings
 from orchestrator.cluster.connect import connect
-from orchestrator.config.schema import JobConfig, SftConfig, SupervisedConfig, TrainConfig
+from orchestrator.config.schema import (
+    JobConfig,
+    SftConfig,
+    SupervisedConfig,
+    TrainConfig,
+    trained_role,
+)
 from orchestrator.run import sizes
 from orchestrator.run.checkpoints import Checkpoint, Checkpoints
 from orchestrator.run.folder import EXPORTED, RunFolder
@@ -72,7 +78,7 @@ async def run(
 
 
 def _finished(findings: Findings, folder: RunFolder, checkpoint: Checkpoint) -> bool:
-    model = folder.path / ("policy" if findings.stage == "train" else "model")
+    model = folder.path / trained_role(findings.stage)
     exported = model.exists() and folder.read(EXPORTED, None) == checkpoint.step
     return exported and checkpoint.step >= findings.config.run.steps
 

@@ -57,19 +57,20 @@ class PPO:
             if len(updates) > 1 or not learns or (algorithm.kl_is_reward and not exact):
                 batch = batch.with_old_logprobs(await roles.logprobs(batch.transcripts))
 
-            estimated = advantages.estimate(batch.episodes(self.kl_coef, algorithm), algorithm)
+            episodes = batch.episodes(self.kl_coef, algorithm)
+            estimated = advantages.estimate(episodes, algorithm)
             for_policy = batch.for_policy(estimated, algorithm, exact)
-            for_critic = batch.for_critic(estimated)
             policy, critic = await both(
                 roles.train_policy(for_policy, updates if learns else [], step, self.kl_coef),
-                roles.train_critic(for_critic, updates, step),
+                roles.train_critic(batch.for_critic(estimated), updates, step),
             )
             await self.pipeline.settle()
 
         logprobs = batch.old_logprobs or policy.outputs
         gap = evidence.logprob_gap(batch, logprobs, exact, algorithm, self.journal.warn)
         metrics |= {"rollout/logprob_gap": gap, "rollout/staleness": staleness}
-        metrics |= {**policy.metrics, **critic.metrics, **evidence.explained_variance(for_critic)}
+        metrics |= {**policy.metrics, **critic.metrics}
+        metrics |= evidence.explained_variance(episodes, algorithm.gamma)
         if algorithm.kl_coef:
             self.kl = batch.kl(logprobs)
             metrics |= {"kl": self.kl, "kl/coef": self.kl_coef}
@@ -78,11 +79,9 @@ class PPO:
 
     async def evaluate(self, step: int) -> tuple[float, Mapping[str, float]]:
         assert self.held_out is not None
-        rows = self.held_out.batch(1, min(self.config.eval.rows, len(self.held_out)), 0, True)
+        rows = self.held_out.fixed_sample(self.config.eval.rows)
         batch, found, _ = await self._score(self.pipeline.held_out(rows, step), training=False)
-        names = {f"reward/{name}": f"eval/reward/{name}" for name in self.config.rewards}
-        names = {"reward/mean": "eval/reward", **names, "response/length": "eval/length"}
-        metrics = {new: found[old] for old, new in names.items() if old in found}
+        metrics = evidence.held_out_metrics(found, self.config.rewards)
         if batch and self.config.algorithm.kl_coef:
             metrics["eval/kl"] = batch.kl([each.logprobs for each in batch])
         return metrics.get("eval/reward", -math.inf), metrics
@@ -107,7 +106,7 @@ class PPO:
     def done(self) -> str | None:
         budget = self.config.algorithm.kl_budget
         if budget and self.kl > budget:
-            return f"The KL reached {self.kl:.3g}, which is past algorithm.kl_budget={budget:g}."
+            return f"The KL reached {self.kl:.3g}. To go on, raise algorithm.kl_budget={budget:g}."
         return None
 
     async def state(self) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class Supervised:
 
     async def _predict(self, source: Examples[Any] | None) -> list[Any]:
         assert source is not None
-        examples = source.batch(1, min(self._config.eval.rows, len(source)), 0, True)
+        examples = source.fixed_sample(self._config.eval.rows)
         return await self._group.map("predict", examples, self._shares(examples))
 
 

@@ -21,8 +21,7 @@ def main() -> None:
     folder = parser.parse_args().dir.resolve()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    if not (folder / "constant").exists():
-        save_constant_critic(folder / "constant")
+    save_constant_critic(folder / "constant")
     runs = {
         (name, arm): [folder / f"{name}-{arm}-{seed}" for seed in SEEDS]
         for name, task in TASKS.items()
@@ -42,7 +41,12 @@ def train(run: Path, overrides: list[str]) -> None:
     result = run / "held-out.json"
     if not result.exists():
         command = [sys.executable, "-m", "parley", "train", "sentiment", f"run.dir={run}"]
-        command += ["rollout.engine=transformers", "checkpoint.every=0", *overrides]
+        command += [
+            "rollout.engine=transformers",
+            "checkpoint.every=0",
+            "data.eval=null",
+            *overrides,
+        ]
         done = subprocess.run(command, cwd=run.parent, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(done.stdout + done.stderr)

@@ -13,7 +13,14 @@ ARMS = {
     "native": [f"critic.model={POLICY}"],
     "foreign-critic": [f"critic.model={FOREIGN}"],
     "foreign-reference": [f"critic.model={POLICY}", f"reference.model={FOREIGN}"],
-    "constant-value": ["critic.model=constant", "critic.lr=0", "critic.head_lr=0"],
+    # The controls. With nothing to bootstrap from, a lower lambda would only starve early tokens.
+    "constant-value": [
+        "critic.model=constant",
+        "critic.lr=0",
+        "critic.head_lr=0",
+        "algorithm.lam=1",
+    ],
+    "no-reference": [f"critic.model={POLICY}", "algorithm.kl_coef=0"],
 }
 
 
@@ -28,7 +35,7 @@ TASKS = {
     "sentiment": Task(["run.steps=20"], list(ARMS)),
     "offset": Task(
         [
-            "run.steps=40",
+            "run.steps=30",
             "rewards.offset.kind=rule",
             f"rewards.offset.function={Path(__file__).with_name('offset.py')}:offset",
             "critic.lr=5e-5",

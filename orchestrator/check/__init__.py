@@ -3,12 +3,16 @@
 from orchestrator.check.findings import Findings
 from orchestrator.check.ppo import check_ppo
 from orchestrator.check.supervised import check_supervised
-from orchestrator.config.schema import JobConfig, SupervisedConfig, TrainConfig
+from orchestrator.config.schema import EvalConfig, JobConfig, SupervisedConfig, TrainConfig
 
 
 def check(config: JobConfig) -> Findings:
     """Raises nothing: the problems are among the findings."""
     if isinstance(config, TrainConfig):
-        return check_ppo(config)
-    assert isinstance(config, SupervisedConfig)
-    return check_supervised(config)
+        findings = check_ppo(config)
+    else:
+        assert isinstance(config, SupervisedConfig)
+        findings = check_supervised(config)
+    if not findings.problems and not findings.held_out and config.eval.every != EvalConfig.every:
+        findings.warnings.append("eval.every: there are no held-out rows. Set data.eval.")
+    return findings

@@ -4,7 +4,7 @@ from rich.console import Console
 
 from actors.bridge import ContextOverflow, PolicyCodec, ReferenceCodec, Row
 from actors.errors import InputError
-from orchestrator import alignment
+from orchestrator.check import side_by_side
 from orchestrator.check.findings import Findings
 from orchestrator.check.ppo import role_codecs
 from orchestrator.config.schema import TrainConfig
@@ -28,4 +28,4 @@ def show_crossing(console: Console, config: TrainConfig, prompt: str, text: str)
             codec.vocabulary,
             encoded[0] if isinstance(codec, ReferenceCodec) else encoded,
         )
-    alignment.show(console, transcript, views)
+    side_by_side.show(console, transcript, views)

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from actors.bridge import Vocabulary
 from actors.config import ModelConfig, TrainerConfig
 from actors.errors import InputError
@@ -13,7 +15,7 @@ from actors.models.preflight import parameter_count
 from actors.models.source import ModelSource
 from orchestrator.check.identity import model_identity
 from orchestrator.check.memory import estimate_gib
-from orchestrator.config.schema import STAGES, JobConfig, TrainConfig
+from orchestrator.config.schema import STAGES, JobConfig, TrainConfig, trained_role
 from orchestrator.data import Examples
 
 
@@ -80,12 +82,20 @@ class Findings:
     def stage(self) -> str:
         return next(name for name, schema in STAGES.items() if isinstance(self.config, schema))
 
+    def evaluation_basis(self) -> str:
+        """A digest of the held-out rows, and of the weights that their scores are summed by."""
+        assert self.held_out is not None
+        rewards = self.config.rewards if isinstance(self.config, TrainConfig) else {}
+        weights = sorted((name, float(rewarder.weight)) for name, rewarder in rewards.items())
+        rows = min(self.config.eval.rows, len(self.held_out))
+        return xxhash.xxh3_64_hexdigest(repr((self.held_out.digest(), rows, weights)).encode())
+
     def provenance(self) -> dict[str, Any]:
         """The part of a checkpoint's manifest that says what was trained, and on what."""
         trained = self.config.policy if isinstance(self.config, TrainConfig) else self.config
         assert isinstance(trained, TrainerConfig)
         assert self.train is not None
-        role = "policy" if self.stage == "train" else "model"
+        role = trained_role(self.stage)
         local = Path(trained.model).expanduser()
         model = {
             "model": str(local.absolute()) if local.exists() else str(trained.model),

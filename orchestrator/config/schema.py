@@ -50,7 +50,7 @@ class CheckpointConfig(Section):
     """Resumable state. A run also saves when it ends, is stopped, or resizes a trainer."""
 
     every: int = bounded(10, at_least=0)
-    """Steps between checkpoints. 0: none on the way."""
+    """Steps between checkpoints. 0: on the way, only that of a new best evaluation."""
     keep: int = bounded(2, at_least=1)
     """How many of the newest stay. The best one by evaluation stays as well."""
 
@@ -176,6 +176,11 @@ class RmConfig(SupervisedConfig):
 
 
 STAGES: dict[str, type[JobConfig]] = {"train": TrainConfig, "sft": SftConfig, "rm": RmConfig}
+
+
+def trained_role(stage: str) -> str:
+    """The role whose model the stage is run for, which also names that model's folder."""
+    return "policy" if stage == "train" else "model"
 
 
 def schema_of(stage: str) -> type[JobConfig]:

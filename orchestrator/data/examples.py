@@ -78,6 +78,10 @@ class Examples(Generic[T]):
             _generator(seed, step).shuffle(rows)  # or a minibatch would hold one source
         return [self._build(*entry) for entry in self._spool.take(rows)]
 
+    def fixed_sample(self, most: int) -> list[T]:
+        """The same rows every time, whatever the run's seed."""
+        return self.batch(1, min(most, len(self)), seed=0, shuffle=True)
+
     def digest(self) -> str:
         """Changes with the rows, their order or the weights, and not with a file's name."""
         digest = xxhash.xxh3_128(self._spool.digest.encode())

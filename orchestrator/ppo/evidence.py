@@ -2,15 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from actors.batches import CriticExample, ReferenceLogprobs, Sample, Values
+from actors.batches import ReferenceLogprobs, Sample, Values
 from actors.bridge import Floats
 from actors.errors import RunError
 from orchestrator.algorithm.config import AlgorithmConfig
+from orchestrator.algorithm.episodes import Episode, discounted
 from orchestrator.ppo.experience import Batch
 from orchestrator.rewarding.mix import Rewards
 
@@ -43,11 +44,13 @@ def logprob_gap(
     return gap
 
 
-def explained_variance(examples: Sequence[CriticExample]) -> dict[str, float]:
-    if not examples:
+def explained_variance(episodes: Sequence[Episode], gamma: float) -> dict[str, float]:
+    """Of the rewards that really followed. GAE's targets are largely the critic's own values."""
+    values = [episode.values for episode in episodes if episode.values is not None]
+    if not values:
         return {}
-    returns = np.concatenate([example.returns for example in examples])
-    errors = returns - np.concatenate([example.old_values for example in examples])
+    returns = np.concatenate(discounted([episode.rewards for episode in episodes], gamma))
+    errors = returns - np.concatenate(values)
     spread = float(returns.var())
     return {"critic/explained_variance": 1 - float(errors.var()) / spread if spread else math.nan}
 
@@ -73,6 +76,13 @@ def sample_metrics(
     for key in [key for key in metrics if key.endswith("/response_tokens")]:
         metrics[key.removesuffix("response_tokens") + "inflation"] = metrics.pop(key) / actions
     return metrics
+
+
+def held_out_metrics(found: Mapping[str, float], rewarders: Iterable[str]) -> dict[str, float]:
+    """Those of `sample_metrics` that an evaluation reports, under its names."""
+    names = {"reward/mean": "reward", **{f"reward/{name}": f"reward/{name}" for name in rewarders}}
+    names |= {"response/length": "length", "response/dropped": "dropped"}
+    return {f"eval/{new}": found[old] for old, new in names.items() if old in found}
 
 
 def sample_records(samples: Sequence[Sample], rewards: Rewards, most: int) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ _HELD_OUT: list[_Plot] = [
     ("eval/reward", "Held-out reward", "On fixed prompts and seeds"),
     ("eval/kl", "Held-out KL", "Nats a response"),
     ("eval/length", "Held-out length", "Tokens a response"),
+    ("eval/dropped", "Held-out samples dropped", "Left out of the mean reward"),
     ("eval/loss", "Held-out loss", "On rows that are not trained on"),
     ("eval/accuracy", "Held-out accuracy", "On rows that are not trained on"),
 ]
@@ -128,13 +129,18 @@ def headlines(run: Run) -> list[tuple[str, float, float]]:
 
 
 def models(run: Run) -> list[tuple[str, str]]:
-    """(role, model) for each role that names one."""
+    """(role, model) for each role that ran with one."""
     rewarders = run.config.get("rewards") or {}
     roles = run.config | {f"rewards.{name}": section for name, section in rewarders.items()}
     named = {
         role: section.get("model") for role, section in roles.items() if isinstance(section, dict)
     }
     named.setdefault("model", run.config.get("model"))
+    algorithm = run.config.get("algorithm") or {}
+    if algorithm.get("advantage", "gae") != "gae":
+        named.pop("critic", None)
+    if algorithm.get("kl_coef") == 0:
+        named.pop("reference", None)
     return [(role, model) for role, model in named.items() if isinstance(model, str)]
 
 

@@ -84,6 +84,10 @@ def _read_run(folder: Path, name: str) -> Run:
                 curves[key][line["step"]] = value
 
     health = Health(config)
+    warnings = [warning for line in metrics for warning in health.observe(line)]
+    # Each resume repeats those of the preflight, so the first of each stands for all.
+    told = {line.get("message"): line["step"] for line in _read(folder / "warnings.jsonl")[::-1]}
+    warnings += [HealthWarning("run", text, step) for text, step in reversed(told.items()) if text]
     return Run(
         name=name,
         folder=folder,
@@ -92,7 +96,7 @@ def _read_run(folder: Path, name: str) -> Run:
         steps=metrics[-1]["step"] if metrics else 0,
         curves={key: dict(sorted(curve.items())) for key, curve in curves.items()},
         events=_read(folder / "events.jsonl"),
-        warnings=[warning for line in metrics for warning in health.observe(line)],
+        warnings=sorted(warnings, key=lambda warning: warning.step),
     )
 
 

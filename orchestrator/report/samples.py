@@ -24,11 +24,11 @@ class Sample:
 
 
 def compare_samples(folder: Path) -> list[tuple[Sample, Sample | None]]:
-    """(early, late) rows: for the same prompt where both steps have it, or else by rank."""
+    """(early, late) rows: for the same prompts if the steps have enough in common, or by rank."""
     early, late = _first_and_last_step(folder / "samples.jsonl")
     late_by_prompt = {sample.prompt: sample for sample in late}
     shared = {sample.prompt: sample for sample in early if sample.prompt in late_by_prompt}
-    if shared and len(shared) >= min(_SHOWN, len({sample.prompt for sample in early})):
+    if shared and len(shared) >= min(_SHOWN, len(early)):
         return [(sample, late_by_prompt[sample.prompt]) for sample in _spread([*shared.values()])]
     early = _spread(early)
     return list(zip_longest(early, _spread(late)[: len(early)]))

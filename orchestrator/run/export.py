@@ -9,13 +9,15 @@ from actors.export import Export, export_checkpoint
 from actors.models.source import ModelSource
 from orchestrator import terminal
 from orchestrator.check.identity import LOCAL, model_identity
+from orchestrator.config.schema import trained_role
+from orchestrator.run.best import Best
 from orchestrator.run.checkpoints import Checkpoint, Checkpoints
 
 
 def describe_export(checkpoint: Checkpoint) -> Export:
     manifest = checkpoint.manifest
     model = dict(manifest["model"])
-    role = "policy" if manifest["stage"] == "train" else "model"
+    role = trained_role(manifest["stage"])
     add_tokens, lora = model.pop("add_tokens"), model.pop("lora")
     dtype = manifest["trainers"][role]["dtype"]
     config = TrainerConfig(**model, lora=lora and LoraConfig(**lora), dtype=dtype)
@@ -66,9 +68,14 @@ def _choose(checkpoints: Checkpoints, step: int | None, best: bool) -> Checkpoin
             raise InputError(f"{checkpoints.path} holds no checkpoint. Is this a run folder?")
         if not best:
             return latest
-        if not latest.manifest["best"]:
-            raise InputError("--best: this run was not evaluated. That needs data.eval.")
-        step = latest.manifest["best"]["step"]
+        found = latest.manifest["best"] and Best(**latest.manifest["best"])
+        if not found or found.step is None:
+            raise InputError(
+                "--best: no step of this run was evaluated. See data.eval and eval.every."
+            )
+        if found.caveat:
+            terminal.say(errors, f"warning: {found.caveat}")
+        step = found.step
     elif best:
         raise InputError("--best and --step each choose a checkpoint. Give one of them.")
     if step not in checkpoints.steps():

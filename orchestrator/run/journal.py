@@ -30,7 +30,7 @@ class Journal:
         self._health = Health(plain(config))
         self._workers: dict[str, list[dict[str, Any]]] = {}
         self._said: set[str] = set()
-        self._loggers = open_loggers(config.run.loggers, folder.path, plain(config))
+        self._loggers = open_loggers(config.run.loggers, folder.path, plain(config), self.warn)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -54,8 +54,10 @@ class Journal:
             terminal.say(self._console, text)
 
     def warn(self, kind: str, text: str) -> None:
+        """Once for each kind. It is also kept, for the report."""
         if kind not in self._said:
             self._said.add(kind)
+            self.folder.append("warnings.jsonl", [{"step": self.step, "message": text}])
             terminal.say(self._console, f"warning: {text}", "yellow")
 
     def event(
@@ -85,6 +87,7 @@ class Journal:
         for record in self.folder.records("metrics.jsonl"):
             self._health.observe(record)
         self.timeline.drain()
+        self._loggers.rewind()
         self._bar.rewind(self.step)
 
     def stepped(
@@ -95,7 +98,8 @@ class Journal:
         record = self._record("metrics.jsonl", step, metrics)
         self._bar.advance(step, record)
         for warning in self._health.observe(record):
-            self.warn(warning.kind, warning.message)
+            # Not kept, because the report finds these again in the metrics.
+            terminal.say(self._console, f"warning: {warning.message}", "yellow")
 
     def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
         self._record("evals.jsonl", step, metrics)

@@ -1,7 +1,5 @@
 """Copy a run's metrics to TensorBoard and to Weights & Biases."""
 
-import logging
-import math
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,11 +9,14 @@ from typing import Any, Protocol
 
 from actors.errors import InputError
 
-log = logging.getLogger(__name__)
+Warn = Callable[[str, str], None]
 
 
 class _Logger(Protocol):
     def log(self, step: int, numbers: Mapping[str, float]) -> None: ...
+
+    def rewind(self) -> None:
+        """Steps that were logged are about to be run again."""
 
     def close(self) -> None: ...
 
@@ -28,21 +29,21 @@ class _TensorBoard:
             str(folder / "tensorboard"), purge_step=step
         )
         self._writer: Any = None
-        self._step = 0
 
     def log(self, step: int, numbers: Mapping[str, float]) -> None:
-        # Steps after the last checkpoint are run again. A new writer hides their first attempt.
-        if self._writer is None or step < self._step:
-            self.close()
-            self._writer = self._open(step)
-        self._step = step
+        self._writer = self._writer or self._open(step)
         for key, value in numbers.items():
             self._writer.add_scalar(key, value, step)
         self._writer.flush()
 
+    def rewind(self) -> None:
+        """A new writer hides all that was logged from its first step on."""
+        self.close()
+
     def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
+        self._writer = None
 
 
 class _WandB:
@@ -70,11 +71,13 @@ class _WandB:
                 f"The wandb logger did not start: {error}\n"
                 "Set WANDB_API_KEY, or WANDB_MODE=offline to keep the run on disk"
             ) from error
-        # W&B drops a row whose own step goes back, as ours does after a recovery.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, numbers: Mapping[str, float]) -> None:
         self._run.log({**numbers, "step": step})
+
+    def rewind(self) -> None:
+        """W&B drops a row whose own step goes back, which is why ours is a metric."""
 
     def close(self) -> None:
         self._run.finish()
@@ -89,19 +92,20 @@ _LOGGERS: dict[str, Callable[[Path, Mapping[str, Any]], _Logger]] = {
 class Loggers:
     """The open loggers. One that fails is given up, since `metrics.jsonl` holds the same."""
 
-    def __init__(self, loggers: dict[str, _Logger]) -> None:
+    def __init__(self, loggers: dict[str, _Logger], warn: Warn) -> None:
         self._loggers = loggers
+        self._warn = warn
 
-    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """May be called more than once for a step. Anything but a finite number is left out."""
-        numbers = {
-            key: value
-            for key, value in metrics.items()
-            if key != "step" and isinstance(value, int | float) and math.isfinite(value)
-        }
+    def log(self, step: int, numbers: Mapping[str, float]) -> None:
+        """May be called more than once for a step."""
         for name, logger in list(self._loggers.items()):
             with self._tolerating(name):
                 logger.log(step, numbers)
+
+    def rewind(self) -> None:
+        for name, logger in list(self._loggers.items()):
+            with self._tolerating(name):
+                logger.rewind()
 
     def close(self) -> None:
         while self._loggers:
@@ -115,20 +119,20 @@ class Loggers:
             yield
         except Exception as error:
             self._loggers.pop(name, None)
-            log.warning("The %s logger failed, and the run goes on without it: %s", name, error)
+            self._warn(name, f"the {name} logger failed, and the run goes on without it: {error}")
 
 
-def open_loggers(names: Sequence[str], folder: Path, config: Mapping[str, Any]) -> Loggers:
+def open_loggers(
+    names: Sequence[str], folder: Path, config: Mapping[str, Any], warn: Warn
+) -> Loggers:
     """Open the named loggers in a run's folder. `config` must hold no secrets."""
-    if unknown := [name for name in names if name not in _LOGGERS]:
-        raise InputError(f"There is no logger {unknown[0]!r}. Choose from {', '.join(_LOGGERS)}")
     opened = {}
     for name in dict.fromkeys(names):
         try:
             opened[name] = _LOGGERS[name](folder, config)
         except ImportError as error:
-            Loggers(opened).close()
+            Loggers(opened, warn).close()
             raise InputError(
                 f"The {name} logger is not installed. Run: pip install {name}"
             ) from error
-    return Loggers(opened)
+    return Loggers(opened, warn)

@@ -2,10 +2,10 @@
 
 import asyncio
 import json
-import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from actors.config import ModelConfig, RolloutConfig
@@ -16,6 +16,7 @@ from orchestrator.cluster.tasks import together
 from orchestrator.cluster.trainers import Rollback, TrainerGroup
 from orchestrator.cluster.worker import WorkerLost
 from orchestrator.run import sizes
+from orchestrator.run.best import Best
 from orchestrator.run.checkpoints import Checkpoint, Checkpoints
 from orchestrator.run.export import describe_export
 from orchestrator.run.folder import EXPORTED
@@ -40,7 +41,7 @@ class Runner:
         self._saver = Saver(self._checkpoints, fleet.trainers, self._config.checkpoint.keep)
         self._remote = Remote(self._config.run.steps, fleet)
         self._saved: int | None = None
-        self._best: dict[str, float] | None = None
+        self._best: Best | None = None
         self._losses: list[WorkerLost] = []
         """Rollbacks since the run last got further than ever before."""
         self._furthest = 0
@@ -79,11 +80,15 @@ class Runner:
                 journal.note(f"Stopped after step {journal.step}. The same command resumes it.")
                 return await self._remote.close(journal.step)
             if journal.step == 0 and self._findings.held_out:
-                journal.evaluated(0, (await self._stage.evaluate(0))[1])
+                await self._evaluate(0)
                 journal.timeline.drain()
             await self._step(journal.step + 1)
         if self._stage.done:
             journal.note(self._stage.done)
+        if self._best and self._best.caveat:
+            journal.warn("no better", self._best.caveat)
+        elif self._best and self._best.step not in (None, journal.step):
+            journal.note(f"Step {self._best.step} evaluated best. `parley export --best` gives it.")
         await self._save_now()
         await self._export()
         return await self._remote.close(journal.step)
@@ -96,10 +101,7 @@ class Runner:
         due = config.checkpoint.every and step % config.checkpoint.every == 0
         if self._findings.held_out and (last or step % config.eval.every == 0):
             with timeline.phase("eval"):
-                merit, metrics = await self._stage.evaluate(step)
-            self._journal.evaluated(step, metrics)
-            if merit > (self._best["merit"] if self._best else -math.inf):
-                self._best, due = {"step": step, "merit": merit}, True
+                due = await self._evaluate(step) or due
         if due:
             with timeline.phase("checkpoint"):
                 await self._save(step)
@@ -111,8 +113,24 @@ class Runner:
             self._furthest, self._losses = step, []
         await self._saver.settle(wait=False)
 
+    async def _evaluate(self, step: int) -> bool:
+        """Whether this step is the best so far."""
+        merit, metrics = await self._stage.evaluate(step)
+        self._journal.evaluated(step, metrics)
+        basis = self._findings.evaluation_basis()
+        if self._best and self._best.basis != basis:
+            changed = "the held-out rows or the rewarders have changed"
+            self._journal.warn(changed, f"{changed}, so the best step is chosen anew from here")
+            self._best = None
+        self._best = self._best or Best(basis)
+        return self._best.offer(step, merit)
+
     async def _save(self, step: int) -> None:
-        manifest = {"step": step, "best": self._best, **self._findings.provenance()}
+        manifest = {
+            "step": step,
+            "best": self._best and asdict(self._best),
+            **self._findings.provenance(),
+        }
         await self._saver.begin(manifest, await self._stage.state())
         self._saved = step
 
@@ -149,7 +167,8 @@ class Runner:
         await together(map(revive, self._fleet.trainers.values()))
         self._stage.restore(checkpoint.state if checkpoint else {})
         self._saved = checkpoint.step if checkpoint else None
-        self._best = checkpoint.manifest["best"] if checkpoint else None
+        best = checkpoint.manifest["best"] if checkpoint else None
+        self._best = best and Best(**best)
         self._checkpoints.set_aside_after(self._saved or 0)
         self._journal.rewind(self._saved)
 

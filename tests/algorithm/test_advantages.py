@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from orchestrator.algorithm.advantages import estimate
 from orchestrator.algorithm.config import AlgorithmConfig
 from orchestrator.algorithm.episodes import Episode, discounted, whitened
+from orchestrator.ppo.evidence import explained_variance
 
 
 def floats(*numbers):
@@ -92,3 +93,17 @@ def test_ragged_discounting_is_the_written_sum(rows, factor):
         [sum(factor**k * x for k, x in enumerate(row[t:])) for t in range(len(row))] for row in rows
     ]
     assert_close(discounted([floats(*row) for row in rows], factor), expected)
+
+
+@pytest.mark.parametrize(
+    ("guesses", "expected"),
+    [((0, 1, 0, 1), 1), ((0.3, 0.3, 0.3, 0.3), 0), ((0, 0, 1, 1), -1)],
+    ids=["right", "constant", "unrelated"],
+)
+def test_a_critic_gets_no_credit_for_agreeing_with_itself_over_a_long_response(guesses, expected):
+    episodes = [
+        Episode(floats(*[0] * 255, reward), floats(*[guess] * 256))
+        for reward, guess in zip((0, 1, 0, 1), guesses, strict=True)
+    ]
+    (found,) = explained_variance(episodes, gamma=1).values()
+    assert found == pytest.approx(expected, abs=1e-5)

@@ -10,7 +10,7 @@ from rich.console import Console
 from actors.bridge import ContextOverflow, Row
 from actors.bridge.reference import _CHARACTER
 from actors.errors import RunError
-from orchestrator.alignment import show
+from orchestrator.check.side_by_side import show
 from tests.bridge.vocabularies import critic, ids_of, load, policy, reference, scorer, seen, text_of
 
 ROW = Row("Say ")

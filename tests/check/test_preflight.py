@@ -240,3 +240,16 @@ class TestResuming:
         found.compare(manifest)
         assert not found.problems
         assert "data.train has changed since step 4" in found.warnings[0]
+
+
+def test_evaluating_often_without_held_out_rows_draws_a_warning():
+    (warning,) = ppo(eval={"every": 2}).warnings
+    assert "Set data.eval" in warning
+
+
+def test_evaluations_compare_across_a_resize_but_not_across_weights_or_rows():
+    def basis(*texts, **rewarder):
+        return ppo(data={"eval": prompts(*texts)}, rewards={"letters": rewarder}).evaluation_basis()
+
+    assert basis("a") == basis("a", workers=2)
+    assert len({basis("a"), basis("b"), basis("a", weight=0.5)}) == 3

@@ -59,6 +59,25 @@ def test_warnings_are_replayed_with_the_runs_settings(tmp_path):
     assert warning.startswith("Step 5 100% of responses are cut")
 
 
+def test_what_the_run_warned_of_is_shown_once_though_a_resume_repeats_it(tmp_path):
+    told = [{"step": step, "message": text} for step, text in [(0, "a"), (3, "b"), (9, "a")]]
+    page = report(write_run(tmp_path / "a", metrics=healthy_metrics(), warnings=told))
+    assert texts(page, ".//*[@class='warning']") == ["Step 0 a", "Step 3 b"]
+
+
+def test_roles_that_never_started_are_not_named(tmp_path):
+    config = {role: {"model": "m"} for role in ("policy", "critic", "reference")}
+    config["algorithm"] = {"advantage": "grpo", "kl_coef": 0.0}
+    page = report(write_run(tmp_path / "a", config))
+    assert texts(page, ".//*[@class='models']/span") == ["policy m"]
+
+
+def test_the_samples_of_a_single_prompt_run_from_best_to_worst(tmp_path):
+    samples = [sample(step, f"{step}:{n}", n) for step in (1, 2) for n in (1, 2, 0)]
+    page = report(write_run(tmp_path / "a", samples=samples))
+    assert texts(page, ".//*[@class='response']") == ["1:2", "2:2", "1:1", "2:1", "1:0", "2:0"]
+
+
 def test_gaps_undone_steps_and_a_half_written_line_are_left_out(tmp_path):
     values = [(1, 1), (2, 99), (3, 99), (2, None), (3, float("nan")), (4, 2)]
     folder = write_run(tmp_path / "a", metrics=[{"step": s, "kl": kl} for s, kl in values])

@@ -5,6 +5,10 @@ import sys
 import pytest
 
 from actors.errors import InputError
+from orchestrator.config.schema import JobConfig, RunConfig
+from orchestrator.report import write_report
+from orchestrator.run.folder import RunFolder
+from orchestrator.run.journal import Journal
 from orchestrator.run.loggers import open_loggers
 
 
@@ -16,8 +20,8 @@ def read_tensorboard(folder):
 
 def test_tensorboard_shows_numbers_while_the_run_goes_on(tmp_path):
     pytest.importorskip("tensorboard")
-    loggers = open_loggers(["tensorboard"], tmp_path, {})
-    loggers.log(1, {"step": 1, "kl": 0.5, "absent": None, "broken": float("nan")})
+    loggers = open_loggers(["tensorboard"], tmp_path, {}, print)
+    loggers.log(1, {"kl": 0.5})
     loggers.log(1, {"eval/reward": 2})
     assert read_tensorboard(tmp_path) == {"kl": [(1, 0.5)], "eval/reward": [(1, 2)]}
     loggers.close()
@@ -26,25 +30,27 @@ def test_tensorboard_shows_numbers_while_the_run_goes_on(tmp_path):
 @pytest.mark.parametrize("restart", [True, False], ids=["resume", "recovery"])
 def test_tensorboard_hides_the_steps_that_a_checkpoint_undid(tmp_path, restart):
     pytest.importorskip("tensorboard")
-    loggers = open_loggers(["tensorboard"], tmp_path, {})
-    for step in (1, 2, 3):
+    loggers = open_loggers(["tensorboard"], tmp_path, {}, print)
+    for step in (1, 2):
         loggers.log(step, {"kl": 1})
     if restart:
         loggers.close()
-        loggers = open_loggers(["tensorboard"], tmp_path, {})
+        loggers = open_loggers(["tensorboard"], tmp_path, {}, print)
+    loggers.rewind()
     loggers.log(2, {"kl": 5})
     loggers.close()
     assert read_tensorboard(tmp_path) == {"kl": [(1, 1), (2, 5)]}
 
 
-def test_a_logger_that_fails_warns_once_and_does_not_stop_the_run(tmp_path, caplog):
+def test_a_logger_that_fails_warns_once_and_does_not_stop_the_run(tmp_path, capsys):
     pytest.importorskip("tensorboard")
     (tmp_path / "tensorboard").write_text("a file where its folder should be")
-    loggers = open_loggers(["tensorboard"], tmp_path, {})
-    loggers.log(1, {"kl": 1})
-    loggers.log(2, {"kl": 1})
-    loggers.close()
-    assert caplog.text.count("tensorboard logger failed") == 1
+    config = JobConfig(run=RunConfig(dir=str(tmp_path), loggers=["tensorboard"]))
+    with RunFolder.open(config.run.dir) as folder, (journal := Journal(folder, config)).opened():
+        journal.stepped(1, {"kl": 1}, [])
+        journal.stepped(2, {"kl": 1}, [])
+    assert capsys.readouterr().out.count("tensorboard logger failed") == 1
+    assert "tensorboard logger failed" in write_report([tmp_path]).read_text()
 
 
 def test_a_resumed_run_continues_the_same_wandb_run_and_hides_the_command_line(tmp_path):
@@ -53,7 +59,7 @@ def test_a_resumed_run_continues_the_same_wandb_run_and_hides_the_command_line(t
 import pathlib, sys
 from orchestrator.run.loggers import open_loggers
 for step in (1, 2):
-    loggers = open_loggers(["wandb"], pathlib.Path(sys.argv[1]), {"policy": {"model": "tiny-one"}})
+    loggers = open_loggers(["wandb"], pathlib.Path(sys.argv[1]), {"model": "tiny-one"}, print)
     loggers.log(step, {"kl": step + 0.625})
     loggers.close()
 """
@@ -76,9 +82,9 @@ def test_a_missing_client_names_its_extra(tmp_path, monkeypatch, name, module):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=f"pip install {name}"):
-        open_loggers([name], tmp_path, {})
+        open_loggers([name], tmp_path, {}, print)
 
 
-def test_an_unknown_logger_lists_the_known_ones(tmp_path):
-    with pytest.raises(InputError, match=r"'mlflow'.*tensorboard, wandb"):
-        open_loggers(["mlflow"], tmp_path, {})
+def test_an_unknown_logger_is_refused_with_the_known_ones():
+    (problem,) = RunConfig(dir="run", loggers=["mlflow"]).problems()
+    assert "'mlflow' is neither tensorboard nor wandb" in problem

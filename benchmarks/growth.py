@@ -4,11 +4,11 @@ import argparse
 import re
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-import psutil
 
 from actors.batches import ReferenceLogprobs, Sample, Values, Weighted
 from actors.bridge import Row, Spans, Transcript
@@ -61,7 +61,8 @@ def batch(folder: Path) -> None:
         run = Run({"run": {"dir": str(folder / str(prompts))}})
         run.config = "sentiment"
         budgets = [f"{role}.micro_batch_tokens=320" for role in ("policy", "critic")]
-        run.start(f"run.dir={run.dir}", "run.steps=4", f"data.prompts_per_step={prompts}", *budgets)
+        size = f"data.prompts_per_step={prompts}"
+        run.start(f"run.dir={run.dir}", "run.steps=4", "data.eval=null", size, *budgets)
         run.reach(3)
         status = Path(f"/proc/{run.workers('policy')[0]['pid']}/status").read_text()
         peak = int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 2**20
@@ -75,15 +76,22 @@ def batch(folder: Path) -> None:
     print(f"ten times the batch: {seconds:.1f} times the time, {memory:.2f} times the memory")
 
 
+def object_store(raylet: int) -> float:
+    """GiB. The store is a file that the raylet holds open, and it takes pages as they are used."""
+    for descriptor in Path(f"/proc/{raylet}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if "plasma" in descriptor.readlink().name:
+                return descriptor.stat().st_blocks * 512 / 2**30
+    raise SystemExit("The raylet has no object store open.")
+
+
 def run_length(folder: Path) -> None:
     run = Run(tiny_settings(folder, run={"steps": 310})).start()
     marks = []
     for step in (50, 175, 300):
         run.reach(step)
         raylet = [process for process in run.descendants() if process.name() == "raylet"]
-        # The object store is a file that the raylet maps, and it takes pages as they are used.
-        maps = psutil.Process(raylet[0].pid).memory_maps()
-        store = sum(each.rss for each in maps if "plasma" in each.path) / 2**30
+        store = object_store(raylet[0].pid)
         workers = {worker["role"]: resident([worker["pid"]]) for worker in run.workers()}
         marks.append({"driver": resident([run.process.pid]), **workers, "object store": store})
     run.wait()

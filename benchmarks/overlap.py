@@ -41,11 +41,11 @@ def staleness(folder: Path) -> None:
             rollout={"max_new_tokens": 16, "ignore_eos": True},
             rewards={"letters": None, "remote": remote},
         )
-        run = Run(settings).start("run.steps=14")
-        run.reach(6)
-        server.latency = rest = typical(run, "time/step", 2, 6)
-        run.wait().finish("run.steps=24", "algorithm.max_staleness=1")
-    fresh, stale = typical(run, "time/step", 8, 14), typical(run, "time/step", 17, 23)
+        run = Run(settings).start("run.steps=42", "checkpoint.every=0")
+        run.reach(20)
+        server.latency = rest = typical(run, "time/step", 6, 20)
+        run.wait().finish("run.steps=68", "checkpoint.every=0", "algorithm.max_staleness=1")
+    fresh, stale = typical(run, "time/step", 23, 42), typical(run, "time/step", 48, 67)
     print(
         f"a step of {rest:.2f} s and a rewarder as slow: {fresh:.2f} s at staleness 0, "
         f"{stale:.2f} s at 1: {fresh / stale:.2f} times"

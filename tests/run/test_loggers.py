@@ -47,8 +47,8 @@ def test_a_logger_that_fails_warns_once_and_does_not_stop_the_run(tmp_path, caps
     (tmp_path / "tensorboard").write_text("a file where its folder should be")
     config = JobConfig(run=RunConfig(dir=str(tmp_path), loggers=["tensorboard"]))
     with RunFolder.open(config.run.dir) as folder, (journal := Journal(folder, config)).opened():
-        journal.stepped(1, {"kl": 1}, [])
-        journal.stepped(2, {"kl": 1}, [])
+        journal.stepped(1, {"time/step": 1}, [])
+        journal.stepped(2, {"time/step": 1}, [])
     assert capsys.readouterr().out.count("tensorboard logger failed") == 1
     assert "tensorboard logger failed" in write_report([tmp_path]).read_text()
 

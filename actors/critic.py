@@ -30,7 +30,7 @@ class Critic(Trainer):
         super().__init__("critic", model, config, world, head_lr)
 
     def notes(self) -> list[str]:
-        return ["starts with a new value head"] if self.model.new_head else []
+        return ["has a new value head, which this run trains"] if self.model.new_head else []
 
     def values(self, transcripts: Sequence[Transcript]) -> list[Values]:
         encoded, seconds = cross("critic", self.codec.encode, transcripts, self._on_overflow)

@@ -1,11 +1,11 @@
-# A chat model learns to answer cheerfully. Its prompts have system messages and earlier turns,
-# and neither the critic nor the reward model shares its vocabulary or its template.
+# A chat model learns to answer in one cheerful sentence. Its prompts have system messages and earlier
+# turns, and neither the critic nor the reward model shares its vocabulary or its template.
 run: {dir: runs/chat, steps: 20}
-data: {train: data/conversations.jsonl, prompts_per_step: 8}
-policy: {model: HuggingFaceTB/SmolLM2-135M-Instruct, lr: 3.0e-5, group: all}
-rollout: {max_new_tokens: 16, group: all}
+data: {train: data/conversations.jsonl, prompts_per_step: 16}
+policy: {model: HuggingFaceTB/SmolLM2-135M-Instruct, lr: 6.0e-5, group: all}
+rollout: {max_new_tokens: 24, stop: [".", "!"], group: all}
 reference: {group: all}
-critic: {model: EleutherAI/pythia-70m, lr: 1.0e-5, group: all}
+critic: {model: EleutherAI/pythia-70m, lr: 3.0e-5, head_lr: 1.0e-4, group: all}
 rewards:
   sentiment:
     kind: model

@@ -106,7 +106,7 @@ class PPO:
     def done(self) -> str | None:
         budget = self.config.algorithm.kl_budget
         if budget and self.kl > budget:
-            return f"The KL reached {self.kl:.3g}. To go on, raise algorithm.kl_budget={budget:g}."
+            return f"The KL reached {self.kl:.3g}. Raise algorithm.kl_budget ({budget:g}) to go on."
         return None
 
     async def state(self) -> dict[str, Any]:

@@ -21,7 +21,6 @@ _HELD_OUT: list[_Plot] = [
     ("eval/reward", "Held-out reward", "On fixed prompts and seeds"),
     ("eval/kl", "Held-out KL", "Nats a response"),
     ("eval/length", "Held-out length", "Tokens a response"),
-    ("eval/dropped", "Held-out samples dropped", "Left out of the mean reward"),
     ("eval/loss", "Held-out loss", "On rows that are not trained on"),
     ("eval/accuracy", "Held-out accuracy", "On rows that are not trained on"),
 ]
@@ -84,6 +83,8 @@ def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
         (f"eval/reward/{name}", f"Held-out: {name}", "Mean score, before its weight")
         for name in _names_under(runs, "eval/reward/")
     ]
+    if any(any(run.values("eval/dropped")) for run in runs):
+        held_out_scores.append(("eval/dropped", "Held-out samples dropped", "Not in the means"))
     sections = {
         "Learning": [
             chart(runs, "reward/mean", "Reward", "Mean of the weighted sum"),

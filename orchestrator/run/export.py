@@ -1,5 +1,6 @@
 """Choosing a checkpoint to turn into a plain Hugging Face folder."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def export_run(
     """Returns the step that was exported."""
     if to.exists() and (to.is_file() or any(to.iterdir())):
         raise InputError(f"--to: {to} is not an empty folder. Choose another, or remove it.")
+    logging.getLogger("DeepSpeed").disabled = True  # It is imported, but does nothing here.
     checkpoint = _choose(Checkpoints(run_dir), step, best)
     export = replace(describe_export(checkpoint), merge=not adapter)
     if base:

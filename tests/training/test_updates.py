@@ -73,7 +73,7 @@ def test_a_new_value_head_is_announced_and_learns_ten_times_as_fast():
     roles.update(critic)
     gradient = roles.gradients(critic)["score.weight"]
     close(roles.weights(critic)["score.weight"], before - 0.5 * gradient / (gradient.abs() + 0.1))
-    assert critic.notes() == ["starts with a new value head"]
+    assert critic.notes() == ["has a new value head, which this run trains"]
 
 
 def test_clipping_kl_importance_weights_and_entropy_add_up_to_the_plain_gradient():

@@ -85,9 +85,7 @@ def _read_run(folder: Path, name: str) -> Run:
 
     health = Health(config)
     warnings = [warning for line in metrics for warning in health.observe(line)]
-    # Each resume repeats those of the preflight, so the first of each stands for all.
-    told = {line.get("message"): line["step"] for line in _read(folder / "warnings.jsonl")[::-1]}
-    warnings += [HealthWarning("run", text, step) for text, step in reversed(told.items()) if text]
+    warnings += _kept_warnings(folder)
     return Run(
         name=name,
         folder=folder,
@@ -98,6 +96,15 @@ def _read_run(folder: Path, name: str) -> Run:
         events=_read(folder / "events.jsonl"),
         warnings=sorted(warnings, key=lambda warning: warning.step),
     )
+
+
+def _kept_warnings(folder: Path) -> list[HealthWarning]:
+    """Each resume repeats those of the preflight, so the first of each stands for all."""
+    first_steps: dict[str, int] = {}
+    for line in _read(folder / "warnings.jsonl"):
+        if message := line.get("message"):
+            first_steps.setdefault(message, line["step"])
+    return [HealthWarning("run", message, step) for message, step in first_steps.items()]
 
 
 def _read(path: Path) -> list[Line]:

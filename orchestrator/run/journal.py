@@ -58,7 +58,10 @@ class Journal:
         if kind not in self._said:
             self._said.add(kind)
             self.folder.append("warnings.jsonl", [{"step": self.step, "message": text}])
-            terminal.say(self._console, f"warning: {text}", "yellow")
+            self._show_warning(text)
+
+    def _show_warning(self, text: str) -> None:
+        terminal.say(self._console, f"warning: {text}", "yellow")
 
     def event(
         self, kind: str, role: str | None, message: str, began: float, steps_lost: int = 0
@@ -99,7 +102,7 @@ class Journal:
         self._bar.advance(step, record)
         for warning in self._health.observe(record):
             # Not kept, because the report finds these again in the metrics.
-            terminal.say(self._console, f"warning: {warning.message}", "yellow")
+            self._show_warning(warning.message)
 
     def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
         self._record("evals.jsonl", step, metrics)

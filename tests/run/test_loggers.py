@@ -42,6 +42,17 @@ def test_tensorboard_hides_the_steps_that_a_checkpoint_undid(tmp_path, restart):
     assert read_tensorboard(tmp_path) == {"kl": [(1, 1), (2, 5)]}
 
 
+def test_a_run_gives_its_loggers_only_finite_numbers_and_tells_them_of_a_rollback(tmp_path):
+    pytest.importorskip("tensorboard")
+    config = JobConfig(run=RunConfig(dir=str(tmp_path), loggers=["tensorboard"]))
+    with RunFolder.open(config.run.dir) as folder, (journal := Journal(folder, config)).opened():
+        for step in (1, 2, 3):
+            journal.stepped(step, {"time/step": 1, "broken": float("nan")}, [])
+        journal.rewind(1)
+        journal.stepped(2, {"time/step": 5}, [])
+    assert read_tensorboard(tmp_path) == {"time/step": [(1, 1), (2, 5)]}
+
+
 def test_a_logger_that_fails_warns_once_and_does_not_stop_the_run(tmp_path, capsys):
     pytest.importorskip("tensorboard")
     (tmp_path / "tensorboard").write_text("a file where its folder should be")

@@ -10,7 +10,7 @@ from pathlib import Path
 import transformers
 
 from benchmarks.study import held_out, summary
-from benchmarks.study.design import ARMS, POLICY, TASKS, save_constant_critic
+from benchmarks.study.design import ARMS, COMMON, POLICY, RESULT, TASKS, save_constant_critic
 
 SEEDS = (0, 1, 2)
 
@@ -29,7 +29,7 @@ def main() -> None:
     }
     for seed in SEEDS:
         for (task, arm), folders in runs.items():
-            train(folders[seed], [*TASKS[task].overrides, *ARMS[arm], f"run.seed={seed}"])
+            train(folders[seed], [*COMMON, *TASKS[task].overrides, *ARMS[arm], f"run.seed={seed}"])
     print(f"\nThe initial policy's held-out sentiment: {held_out.measure(POLICY)['reward']:.2f}\n")
     print(summary.table(runs))
     summary.plot(runs, folder / "study.png")
@@ -38,22 +38,19 @@ def main() -> None:
 
 def train(run: Path, overrides: list[str]) -> None:
     """Only the logs and the result are kept: the weights of one run take 2 GB."""
-    result = run / "held-out.json"
-    if not result.exists():
+    saved = run / RESULT
+    if not saved.exists():
         command = [sys.executable, "-m", "parley", "train", "sentiment", f"run.dir={run}"]
-        command += [
-            "rollout.engine=transformers",
-            "checkpoint.every=0",
-            "data.eval=null",
-            *overrides,
-        ]
-        done = subprocess.run(command, cwd=run.parent, capture_output=True, text=True)
+        done = subprocess.run(command + overrides, cwd=run.parent, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(done.stdout + done.stderr)
-        result.write_text(json.dumps(held_out.measure(str(run / "policy"))))
+        saved.write_text(json.dumps(held_out.measure(run / "policy") | {"overrides": overrides}))
         for weights in ("checkpoints", "policy"):
             shutil.rmtree(run / weights)
-    print(run.name, result.read_text(), flush=True)
+    result = json.loads(saved.read_text())
+    if result["overrides"] != overrides:
+        raise SystemExit(f"{run} was trained with other settings. Delete it, or change --dir.")
+    print(f"{run.name}: sentiment {result['reward']:.2f}, KL {result['kl']:.1f}", flush=True)
 
 
 if __name__ == "__main__":

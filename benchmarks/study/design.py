@@ -8,7 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GPT2Config, GPT2ForSequenceClassification
 
 POLICY, FOREIGN = "distilbert/distilgpt2", "EleutherAI/pythia-70m"
+RESULT = "held-out.json"
 
+COMMON = ["rollout.engine=transformers", "checkpoint.every=0", "data.eval=null"]
 ARMS = {
     "native": [f"critic.model={POLICY}"],
     "foreign-critic": [f"critic.model={FOREIGN}"],

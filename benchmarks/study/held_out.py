@@ -14,7 +14,7 @@ SAMPLES, TOKENS = 8, 16
 
 
 @torch.inference_mode()
-def measure(model: str) -> dict[str, float]:
+def measure(model: str | Path) -> dict[str, float]:
     """The mean sentiment of responses, and their mean KL from the initial policy."""
     tokenizer = AutoTokenizer.from_pretrained(POLICY)
     policy, initial = map(AutoModelForCausalLM.from_pretrained, (model, POLICY))

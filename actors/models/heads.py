@@ -19,7 +19,7 @@ _POOLED_HEAD = re.compile(r"(classifier|classification_head)(\.out_proj)?\.weigh
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class SavedWeights:
     """The tensors of a model, its adapter and any separate head, by name and shape."""
 
     source: ModelSource
@@ -27,7 +27,7 @@ class Checkpoint:
     """Files and their contents. A head in an earlier entry overrides one in a later entry."""
 
     @classmethod
-    def read(cls, source: ModelSource, *, download: bool = True) -> "Checkpoint":
+    def read(cls, source: ModelSource, *, download: bool = True) -> "SavedWeights":
         """Without `download`, a hub model's large files are used only if they are cached."""
         groups = []
         if source.adapter:

@@ -16,7 +16,7 @@ from actors.config import FrozenConfig, ModelConfig, TrainerConfig
 from actors.errors import InputError
 from actors.models import lora
 from actors.models.calibration import measure_head
-from actors.models.heads import Checkpoint, SavedHead, label_index
+from actors.models.heads import SavedHead, SavedWeights, label_index
 from actors.models.logprobs import TokenHead
 from actors.models.modules import (
     HeadModel,
@@ -108,7 +108,7 @@ def load_score_model(
 ) -> HeadModel:
     """A reward model. With `new_head`, a model that has no one-output head is given one."""
     source = ModelSource.resolve(role, config)
-    checkpoint = Checkpoint.read(source)
+    checkpoint = SavedWeights.read(source)
     outputs = checkpoint.outputs(role)
     fresh = new_head and outputs != 1
     if fresh:
@@ -139,14 +139,14 @@ def load_score_model(
     return model.train(not isinstance(config, FrozenConfig))
 
 
-def _causal_checkpoint(role: str, config: ModelConfig) -> Checkpoint:
+def _causal_checkpoint(role: str, config: ModelConfig) -> SavedWeights:
     source = ModelSource.resolve(role, config)
     if not source.causal:
         raise InputError(
             f"{role}: {config.model!r} is not a causal model, so each position would see the "
             "tokens after it. Use a decoder-only model"
         )
-    return Checkpoint.read(source)
+    return SavedWeights.read(source)
 
 
 @contextmanager
@@ -157,7 +157,7 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _refuse_random(role: str, checkpoint: Checkpoint, lacking: set[str]) -> None:
+def _refuse_random(role: str, checkpoint: SavedWeights, lacking: set[str]) -> None:
     if lacking:
         raise InputError(
             f"{role}: {checkpoint.source.base!r} has no weights of the right shape for "

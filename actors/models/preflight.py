@@ -5,7 +5,7 @@ import math
 
 from actors.errors import InputError
 from actors.models import files
-from actors.models.heads import Checkpoint, label_index
+from actors.models.heads import SavedWeights, label_index
 from actors.models.source import ModelSource
 
 
@@ -33,7 +33,7 @@ def parameter_count(source: ModelSource) -> int:
 def head_problem(role: str, source: ModelSource, label: str | None) -> str | None:
     """Why the model cannot be a reward model with this label, if headers and configs can tell."""
     try:
-        checkpoint = Checkpoint.read(source, download=False)
+        checkpoint = SavedWeights.read(source, download=False)
         outputs = checkpoint.outputs(role)
         if outputs is None:
             return checkpoint.no_head(role) if checkpoint.complete else None

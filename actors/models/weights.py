@@ -12,13 +12,13 @@ import transformers
 from actors.config import FrozenConfig, ModelConfig
 from actors.errors import InputError
 from actors.models import files, lora, tuning
-from actors.models.heads import WRAPPER, Checkpoint
+from actors.models.heads import WRAPPER, SavedWeights
 from actors.models.placement import device_map, resolve_dtype
 
 
 def read_model(
     role: str,
-    checkpoint: Checkpoint,
+    checkpoint: SavedWeights,
     config: ModelConfig,
     dtype: torch.dtype | None,
     outputs: int | None = None,

@@ -4,6 +4,7 @@ import asyncio
 
 from actors.errors import InputError
 from orchestrator import terminal
+from orchestrator.algorithm import kl
 from orchestrator.check import check
 from orchestrator.check.findings import Findings
 from orchestrator.cluster.connect import connect
@@ -34,8 +35,8 @@ def launch(config: JobConfig) -> int | None:
         if checkpoint:
             findings.compare(checkpoint.manifest)
             _refuse(findings)
-            if _finished(findings, folder, checkpoint):
-                done = f"This run finished at step {checkpoint.step}. Raise run.steps to extend it."
+            if way_on := _finished(findings, folder, checkpoint):
+                done = f"This run finished at step {checkpoint.step}. {way_on}"
                 terminal.say(terminal.console(), done)
                 return None
         journal = Journal(folder, config)
@@ -77,10 +78,16 @@ async def run(
         fleet.stop()
 
 
-def _finished(findings: Findings, folder: RunFolder, checkpoint: Checkpoint) -> bool:
-    model = folder.path / trained_role(findings.stage)
-    exported = model.exists() and folder.read(EXPORTED, None) == checkpoint.step
-    return exported and checkpoint.step >= findings.config.run.steps
+def _finished(findings: Findings, folder: RunFolder, checkpoint: Checkpoint) -> str | None:
+    """What it would take to go on, if the run has nothing left to do."""
+    config, model = findings.config, folder.path / trained_role(findings.stage)
+    if not model.exists() or folder.read(EXPORTED, None) != checkpoint.step:
+        return None
+    if checkpoint.step >= config.run.steps:
+        return "Raise run.steps to extend it."
+    if isinstance(config, TrainConfig):
+        return kl.overspent(checkpoint.state.get("kl", 0.0), config.algorithm)
+    return None
 
 
 def _refuse(findings: Findings) -> None:

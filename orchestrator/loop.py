@@ -99,15 +99,14 @@ class PPO:
         batch = Batch.of(samples, flight.prompts, rewards.total, values, verdicts.reference)
         metrics = evidence.sample_metrics(samples, rewards, values, verdicts.reference)
         metrics["response/dropped"] = len(samples) - len(batch)
+        if self.config.algorithm.compares_samples:
+            metrics |= evidence.tied_prompts(batch)
         records = evidence.sample_records(samples, rewards, self.config.run.logged_samples)
         return batch, metrics, records
 
     @property
     def done(self) -> str | None:
-        budget = self.config.algorithm.kl_budget
-        if budget and self.kl > budget:
-            return f"The KL reached {self.kl:.3g}. Raise algorithm.kl_budget ({budget:g}) to go on."
-        return None
+        return kl.overspent(self.kl, self.config.algorithm)
 
     async def state(self) -> dict[str, Any]:
         return {

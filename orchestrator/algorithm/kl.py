@@ -1,4 +1,4 @@
-"""The KL penalty: its place in the reward, and the control of its weight."""
+"""The KL penalty: its place in the reward, the control of its weight, and the budget."""
 
 import numpy as np
 
@@ -19,3 +19,10 @@ def adapted(kl_coef: float, kl: float, samples: int, config: AlgorithmConfig) ->
         return kl_coef
     error = min(max(kl / config.kl_target - 1, -0.2), 0.2)
     return kl_coef * (1 + error * min(samples / config.kl_horizon, 1))
+
+
+def overspent(kl: float, config: AlgorithmConfig) -> str | None:
+    """Why a run ends at this KL, if it does."""
+    if config.kl_budget is None or kl <= config.kl_budget:
+        return None
+    return f"The KL reached {kl:.3g}. Raise algorithm.kl_budget ({config.kl_budget:g}) to go on."

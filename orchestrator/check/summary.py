@@ -17,7 +17,7 @@ def show(console: Console, findings: Findings) -> None:
         _show_roles(console, findings.roles)
     for key, rows in (("data.train", findings.train), ("held out", findings.held_out)):
         if rows:
-            say(console, f"{key}: {len(rows):,} rows")
+            say(console, f"{key}: {len(rows):,} row{'s' * (len(rows) > 1)}")
 
     roles = findings.config.roles()
     workers = {role: config.workers for role, config in roles.items()}

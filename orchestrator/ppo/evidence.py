@@ -1,7 +1,7 @@
 """What a step can show of itself: the check of sampler against trainer, and the metrics."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -53,6 +53,15 @@ def explained_variance(episodes: Sequence[Episode], gamma: float) -> dict[str, f
     errors = returns - np.concatenate(values)
     spread = float(returns.var())
     return {"critic/explained_variance": 1 - float(errors.var()) / spread if spread else math.nan}
+
+
+def tied_prompts(batch: Batch) -> dict[str, float]:
+    """The share of prompts whose samples all have one reward, and so cannot be ranked by it."""
+    rewards = defaultdict(set)
+    for each in batch:
+        rewards[each.prompt].add(each.reward)
+    tied = sum(len(distinct) == 1 for distinct in rewards.values())
+    return {"response/tied": tied / len(rewards)} if rewards else {}
 
 
 def sample_metrics(

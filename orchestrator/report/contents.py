@@ -28,6 +28,7 @@ _POLICY: list[_Plot] = [
     ("policy/entropy", "Entropy", "Nats a token"),
     ("response/length", "Response length", "Tokens"),
     ("response/truncated", "Cut responses", "Share that hit the length limit"),
+    ("response/tied", "Tied prompts", "Share whose samples all have one reward"),
     ("policy/clip_fraction", "Policy clipping", "Share of tokens"),
     ("policy/loss", "Policy loss", "Clipped surrogate"),
     ("policy/grad_norm", "Policy gradient norm", "Before clipping"),

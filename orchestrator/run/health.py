@@ -58,6 +58,12 @@ class _History:
     def has_other_reference(self) -> bool:
         return self.setting("reference", "model") not in (None, self.setting("policy", "model"))
 
+    @property
+    def has_foreign_reference(self) -> bool:
+        """One that takes the sampled ids has exactly one token for each action."""
+        inflation = self._latest["bridge/reference/inflation"]
+        return self.has_other_reference and any(each != 1 for each in inflation)
+
 
 def _runaway_kl(history: _History) -> str | None:
     if not (kl := history.latest("kl", 3)):
@@ -77,11 +83,16 @@ def _negative_kl(history: _History) -> str | None:
     kl = history.latest("kl", 10)
     if sum(value < 0 for value in kl) < 9 or median(kl) > -0.1:
         return None
-    if history.has_other_reference:
-        fix = "Set rollout.top_p to 1, or use a reference.model with the policy's tokenizer."
-    else:
-        fix = "Set rollout.top_p to 1 and algorithm.max_staleness to 0."
-    return f"KL stays negative, near {median(kl):.2f}, so its penalty has become a bonus. {fix}"
+    fixes = {
+        "rollout.top_p=1": history.setting("rollout", "top_p") not in (None, 1),
+        "algorithm.max_staleness=0": history.setting("algorithm", "max_staleness"),
+        "a reference.model with the policy's tokenizer": history.has_foreign_reference,
+    }
+    fix = ", or ".join(fix for fix, applies in fixes.items() if applies)
+    return (
+        f"KL stays negative, near {median(kl):.2f}, so its penalty has become a bonus. "
+        f"Try {fix or 'the same policy.dtype and reference.dtype, without reference.quantize'}."
+    )
 
 
 def _entropy_collapse(history: _History) -> str | None:
@@ -103,6 +114,11 @@ def _constant_reward(history: _History) -> str | None:
         return (
             f"Every sample gets the reward {means[0]:.3g}, so there is nothing to learn. {check}, "
             "then fix the rewards section, or raise rollout.temperature or rollout.max_new_tokens."
+        )
+    if (tied := history.latest("response/tied", 5)) and min(tied) == 1:
+        return (
+            "All samples of a prompt get the same reward, so none is preferred to another. "
+            f"{check}, then raise rollout.temperature or data.samples_per_prompt."
         )
     for name in history.rewarders:
         key = f"reward/{name}"
@@ -142,7 +158,7 @@ def _useless_critic(history: _History) -> str | None:
 
 
 def _odd_splits(history: _History) -> str | None:
-    if not history.has_other_reference or not (now := history.latest("bridge/noncanonical", 10)):
+    if not history.has_foreign_reference or not (now := history.latest("bridge/noncanonical", 10)):
         return None
     start = fmean(history.first("bridge/noncanonical", 10))
     if fmean(now) - start <= 0.25:

@@ -30,6 +30,8 @@ class Journal:
         self._health = Health(plain(config))
         self._workers: dict[str, list[dict[str, Any]]] = {}
         self._said: set[str] = set()
+        self._evaluation: str | None = None
+        """A line that waits for that of its step."""
         self._loggers = open_loggers(config.run.loggers, folder.path, plain(config), self.warn)
 
     @contextmanager
@@ -84,7 +86,7 @@ class Journal:
 
     def rewind(self, step: int | None) -> None:
         """Back to the end of `step`, or with None to before the first evaluation."""
-        self.step = step or 0
+        self.step, self._evaluation = step or 0, None
         self.folder.rewind(-1 if step is None else step)
         self._health = Health(plain(self._config))
         for record in self.folder.records("metrics.jsonl"):
@@ -100,6 +102,7 @@ class Journal:
         self.folder.append("samples.jsonl", ({"step": step, **sample} for sample in samples))
         record = self._record("metrics.jsonl", step, metrics)
         self._bar.advance(step, record)
+        self._show_evaluation()
         for warning in self._health.observe(record):
             # Not kept, because the report finds these again in the metrics.
             self._show_warning(warning.message)
@@ -107,7 +110,14 @@ class Journal:
     def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
         self._record("evals.jsonl", step, metrics)
         shown = "  ".join(f"{k.removeprefix('eval/')} {v:.3f}" for k, v in metrics.items())
-        terminal.say(self._console, f"held out, after step {step}:  {shown}")
+        self._evaluation = f"held out, after step {step}:  {shown}"
+        if step == self.step:
+            self._show_evaluation()
+
+    def _show_evaluation(self) -> None:
+        if self._evaluation:
+            terminal.say(self._console, self._evaluation)
+        self._evaluation = None
 
     def _record(self, name: str, step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
         finite = {key: float(value) for key, value in metrics.items() if math.isfinite(value)}

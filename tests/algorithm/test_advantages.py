@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from orchestrator.algorithm.advantages import estimate
 from orchestrator.algorithm.config import AlgorithmConfig
 from orchestrator.algorithm.episodes import Episode, discounted, whitened
-from orchestrator.ppo.evidence import explained_variance
+from orchestrator.ppo.evidence import explained_variance, tied_prompts
+from orchestrator.ppo.experience import Batch, Experience
 
 
 def floats(*numbers):
@@ -107,3 +108,9 @@ def test_a_critic_gets_no_credit_for_agreeing_with_itself_over_a_long_response(g
     ]
     (found,) = explained_variance(episodes, gamma=1).values()
     assert found == pytest.approx(expected, abs=1e-5)
+
+
+def test_prompts_count_as_tied_when_their_own_samples_have_one_reward():
+    rewards = {0: [1.0, 1.0], 1: [1.0, 0.0], 2: [5.0, 5.0], 3: [0.5, 0.25]}
+    batch = Batch(Experience(None, p, r, None, None) for p in rewards for r in rewards[p])
+    assert tied_prompts(batch) == {"response/tied": 0.5}

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -253,3 +254,9 @@ def test_evaluations_compare_across_a_resize_but_not_across_weights_or_rows():
 
     assert basis("a") == basis("a", workers=2)
     assert len({basis("a"), basis("b"), basis("a", weight=0.5)}) == 3
+
+
+def test_a_logger_that_is_not_installed_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    (problem,) = ppo(run={"loggers": ["tensorboard", "wandb"]}).problems
+    assert "pip install wandb" in problem

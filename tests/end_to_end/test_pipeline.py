@@ -24,10 +24,10 @@ def folder(tmp_path_factory):
 
 
 def trained(folder, stage, rows, **settings):
-    """Half way on two ranks, and then resumed on one."""
+    """Half way on two ranks, and then resumed on one, with more rows held out."""
     data = {"train": write(folder / f"{stage}.jsonl", rows), "holdout": 0.2, "batch_size": 8}
     run = Run({"run": {"dir": str(folder / stage), "steps": 60}, "data": data, **settings}, stage)
-    run.finish("run.steps=30", "workers=2").finish()
+    run.finish("run.steps=30", "workers=2", "eval.rows=2").finish()
     assert run.column("step") == list(range(1, 61))
     assert "going on after step 30" in run.output
     return run
@@ -56,6 +56,15 @@ def test_sft_learns_its_responses_and_their_new_token(sft):
     tokenizer = transformers.AutoTokenizer.from_pretrained(sft.dir / "model")
     written = model.generate(**tokenizer("say 3:", return_tensors="pt"), max_new_tokens=8)[0]
     assert tokenizer.decode(written) in ("say 3: yes<!></s>", "say 3: no<!></s>")
+
+
+def test_the_best_step_is_chosen_anew_when_the_held_out_rows_change(sft):
+    assert "the best step is chosen anew" in sft.output
+    best = min((e for e in sft.lines("evals") if e["step"] > 30), key=lambda e: e["eval/loss"])
+    assert (f"Step {best['step']} evaluated best" in sft.output) == (best["step"] != 60)
+    manifest = json.loads((sft.dir / "checkpoints/step-000060/manifest.json").read_text())
+    assert manifest["best"]["step"] == best["step"]
+    assert manifest["best"]["initial"] is None
 
 
 def test_f3_the_reward_model_learns_and_skips_equal_pairs_by_row(rm):
@@ -105,3 +114,5 @@ def test_ppo_from_both_learns_the_preference_and_stops_at_its_kl_budget(sft, rm,
     assert "new value head" not in run.output
     assert last["reward/mean"] > earlier[0]["reward/mean"]
     assert sum(r == " yes<!>" for step, _, r in run.responses() if step == last["step"]) > 24
+
+    assert f"finished at step {last['step']}. The KL reached" in run.finish().output

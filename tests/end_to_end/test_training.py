@@ -116,6 +116,7 @@ def test_library_noise_stays_off_the_terminal(learned):
 def test_evaluation_runs_before_the_first_step_and_its_best_checkpoint_is_kept(learned, tmp_path):
     evaluations = learned.lines("evals")
     assert [each["step"] for each in evaluations] == [0, 10, 20, 30]
+    assert learned.output.index("step 10/") < learned.output.index("held out, after step 10")
     best = max(evaluations[1:], key=lambda each: each["eval/reward"])
     assert best["eval/reward"] > evaluations[0]["eval/reward"] + 0.3
     done = parley("export", learned.dir, "--best", "--to", tmp_path / "best")

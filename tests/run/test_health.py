@@ -4,6 +4,11 @@ from orchestrator.run.health import Health
 from tests.report.synthetic import CONFIG, healthy_metrics
 
 FOREIGN = CONFIG | {"reference": {"model": "EleutherAI/pythia-70m"}}
+BY_TEXT, BY_IDS = {"bridge/reference/inflation": 1.03}, {"bridge/reference/inflation": 1.0}
+
+
+def odd_splits(step):
+    return {"bridge/noncanonical": step / 50}
 
 
 def watch(changes=lambda step: {}, config=CONFIG, steps=40, seed=0):
@@ -22,17 +27,32 @@ def test_a_healthy_run_draws_no_warning(config):
     ("kind", "setting", "config", "changes"),
     [
         ("runaway_kl", "algorithm.kl_coef", CONFIG, lambda step: {"kl": 1.2**step}),
-        ("negative_kl", "rollout.top_p", CONFIG, lambda step: {"kl": -0.5}),
+        ("constant_reward", "data.samples_per_prompt", CONFIG, lambda step: {"response/tied": 1}),
         ("entropy_collapse", "policy.lr", CONFIG, lambda step: {"policy/entropy": 4 * 0.9**step}),
         ("cut_responses", "rollout.max_new_tokens", {}, lambda step: {}),
         ("useless_critic", "critic.lr", CONFIG, lambda step: {"critic/explained_variance": -0.01}),
-        ("odd_splits", "reference.model", FOREIGN, lambda step: {"bridge/noncanonical": step / 50}),
+        ("odd_splits", "reference.model", FOREIGN, lambda step: BY_TEXT | odd_splits(step)),
     ],
 )
 def test_each_fault_draws_one_warning_that_names_a_setting(kind, setting, config, changes):
     (warning,) = watch(changes, config)
     assert warning.kind == kind
     assert setting in warning.message
+
+
+@pytest.mark.parametrize(
+    ("config", "crossing", "advice"),
+    [
+        (CONFIG | {"rollout": {"top_p": 0.9, "ignore_eos": True}}, BY_IDS, "rollout.top_p=1."),
+        (CONFIG | {"algorithm": {"max_staleness": 1}}, BY_IDS, "algorithm.max_staleness=0."),
+        (FOREIGN, BY_TEXT, "a reference.model with the policy's tokenizer."),
+        (FOREIGN, BY_IDS, "the same policy.dtype and reference.dtype"),
+    ],
+)
+def test_negative_kl_draws_only_the_advice_that_applies(config, crossing, advice):
+    (warning,) = watch(lambda step: crossing | {"kl": -0.5}, config)
+    assert warning.kind == "negative_kl"
+    assert f"Try {advice}" in warning.message
 
 
 def test_f15_a_reward_that_never_varies_draws_a_warning():
@@ -55,7 +75,8 @@ def test_f15_a_constant_rewarder_is_named_though_the_sum_varies():
         (CONFIG, lambda step: {"reward/std": 0.0}),
         (CONFIG, lambda step: {"policy/entropy": 0.2}),
         (CONFIG, lambda step: {"critic/explained_variance": step / 20 - 2}),
-        (CONFIG, lambda step: {"bridge/noncanonical": step / 50}),
+        (FOREIGN, lambda step: BY_IDS | odd_splits(step)),
+        (CONFIG, lambda step: {"response/tied": 0.9}),
     ],
     ids=[
         "one spike",
@@ -65,7 +86,8 @@ def test_f15_a_constant_rewarder_is_named_though_the_sum_varies():
         "one sample a step",
         "a confident model",
         "a critic that is climbing",
-        "odd splits with a native reference",
+        "odd splits with another model of the same vocabulary",
+        "some prompts that still teach",
     ],
 )
 def test_what_only_looks_like_a_fault_draws_none(config, changes):

@@ -35,13 +35,15 @@ class Task:
 TASKS = {
     # It stops short of the ceiling, at which every arm would look alike.
     "sentiment": Task(["run.steps=20"], list(ARMS)),
+    # The policy gets the same 20 updates, once the critic has had time to learn the offset.
     "offset": Task(
         [
             "run.steps=30",
+            "algorithm.critic_warmup_steps=10",
             "rewards.offset.kind=rule",
             f"rewards.offset.function={Path(__file__).with_name('offset.py')}:offset",
-            "critic.lr=5e-5",
-            "critic.head_lr=5e-4",
+            "critic.lr=1e-4",
+            "critic.head_lr=1e-3",
         ],
         ["native", "foreign-critic", "constant-value"],
     ),

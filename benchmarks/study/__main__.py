@@ -9,8 +9,8 @@ from pathlib import Path
 
 import transformers
 
-from benchmarks.study import held_out, summary
-from benchmarks.study.design import ARMS, COMMON, POLICY, RESULT, TASKS, save_constant_critic
+from benchmarks.study import critics, held_out, summary
+from benchmarks.study.design import ARMS, COMMON, POLICY, RESULT, TASKS
 
 SEEDS = (0, 1, 2)
 
@@ -21,7 +21,8 @@ def main() -> None:
     folder = parser.parse_args().dir.resolve()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    save_constant_critic(folder / "constant")
+    critics.save_constant(folder / "constant")
+    critics.save_twin(folder / "twin")
     runs = {
         (name, arm): [folder / f"{name}-{arm}-{seed}" for seed in SEEDS]
         for name, task in TASKS.items()

@@ -3,10 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, GPT2Config, GPT2ForSequenceClassification
-
 POLICY, FOREIGN = "distilbert/distilgpt2", "EleutherAI/pythia-70m"
 RESULT = "held-out.json"
 
@@ -23,6 +19,8 @@ ARMS = {
         "algorithm.lam=1",
     ],
     "no-reference": [f"critic.model={POLICY}", "algorithm.kl_coef=0"],
+    # The native critic's model behind the bridge, to tell the bridge's part from the model's.
+    "twin-critic": ["critic.model=twin"],
 }
 
 
@@ -34,7 +32,10 @@ class Task:
 
 TASKS = {
     # It stops short of the ceiling, at which every arm would look alike.
-    "sentiment": Task(["run.steps=20"], list(ARMS)),
+    "sentiment": Task(
+        ["run.steps=20"],
+        ["native", "foreign-critic", "foreign-reference", "constant-value", "no-reference"],
+    ),
     # The policy gets the same 20 updates, once the critic has had time to learn the offset.
     "offset": Task(
         [
@@ -45,15 +46,6 @@ TASKS = {
             "critic.lr=1e-4",
             "critic.head_lr=1e-3",
         ],
-        ["native", "foreign-critic", "constant-value"],
+        ["native", "foreign-critic", "twin-critic", "constant-value"],
     ),
 }
-
-
-def save_constant_critic(folder: Path, value: float = 0.5) -> None:
-    config = GPT2Config(n_layer=1, n_head=1, n_embd=8, num_labels=1)
-    GPT2ForSequenceClassification(config).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(POLICY).save_pretrained(folder)
-    weights = folder / "model.safetensors"
-    head = {"score.weight": torch.zeros(1, config.n_embd), "score.bias": torch.tensor([value])}
-    save_file(load_file(weights) | head, weights, {"format": "pt"})

@@ -78,16 +78,15 @@ async def run(
         fleet.stop()
 
 
-def _finished(findings: Findings, folder: RunFolder, checkpoint: Checkpoint) -> str | None:
-    """What it would take to go on, if the run has nothing left to do."""
+def _finished(findings: Findings, folder: RunFolder, checkpoint: Checkpoint) -> str:
+    """What it would take to go on. Empty if the run still has work to do."""
     config, model = findings.config, folder.path / trained_role(findings.stage)
     if not model.exists() or folder.read(EXPORTED, None) != checkpoint.step:
-        return None
-    if checkpoint.step >= config.run.steps:
-        return "Raise run.steps to extend it."
+        return ""
+    limits = ["Raise run.steps to extend it." if checkpoint.step >= config.run.steps else None]
     if isinstance(config, TrainConfig):
-        return kl.overspent(checkpoint.state.get("kl", 0.0), config.algorithm)
-    return None
+        limits.append(kl.overspent(checkpoint.state.get("kl", 0.0), config.algorithm))
+    return " ".join(filter(None, limits))
 
 
 def _refuse(findings: Findings) -> None:

@@ -23,6 +23,7 @@ def adapted(kl_coef: float, kl: float, samples: int, config: AlgorithmConfig) ->
 
 def overspent(kl: float, config: AlgorithmConfig) -> str | None:
     """Why a run ends at this KL, if it does."""
-    if config.kl_budget is None or kl <= config.kl_budget:
-        return None
-    return f"The KL reached {kl:.3g}. Raise algorithm.kl_budget ({config.kl_budget:g}) to go on."
+    budget = config.kl_budget
+    if budget and kl > budget:
+        return f"The KL reached {kl:.3g}. Raise algorithm.kl_budget ({budget:g}) to go on."
+    return None

@@ -60,9 +60,10 @@ class _History:
 
     @property
     def has_foreign_reference(self) -> bool:
-        """One that takes the sampled ids has exactly one token for each action."""
+        """One that takes the sampled ids has a token for each action, unless a sample overflows."""
         inflation = self._latest["bridge/reference/inflation"]
-        return self.has_other_reference and any(each != 1 for each in inflation)
+        overflowed = self._latest["bridge/reference/overflows"]
+        return any(each > 1 or (each < 1 and not overflowed) for each in inflation)
 
 
 def _runaway_kl(history: _History) -> str | None:

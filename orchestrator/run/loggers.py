@@ -126,4 +126,13 @@ def open_loggers(
     names: Sequence[str], folder: Path, config: Mapping[str, Any], warn: Warn
 ) -> Loggers:
     """Open the named loggers in a run's folder. `config` must hold no secrets."""
-    return Loggers({name: _LOGGERS[name](folder, config) for name in dict.fromkeys(names)}, warn)
+    opened = {}
+    for name in dict.fromkeys(names):
+        try:
+            opened[name] = _LOGGERS[name](folder, config)
+        except ImportError as error:
+            Loggers(opened, warn).close()
+            raise InputError(
+                f"The {name} logger is not installed. Run: pip install {name}"
+            ) from error
+    return Loggers(opened, warn)

@@ -24,6 +24,11 @@ def test_the_kl_weight_follows_the_clipped_relative_error(found, samples, expect
     assert kl.adapted(0.5, found, samples, config) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("found", "ends"), [(6.0, False), (6.1, True), (float("nan"), False)])
+def test_only_a_kl_above_the_budget_ends_a_run(found, ends):
+    assert bool(kl.overspent(found, AlgorithmConfig(kl_budget=6))) == ends
+
+
 def test_without_a_target_the_kl_weight_is_fixed():
     assert kl.adapted(0.5, 60, 100, AlgorithmConfig()) == 0.5
 

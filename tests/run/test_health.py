@@ -46,6 +46,7 @@ def test_each_fault_draws_one_warning_that_names_a_setting(kind, setting, config
         (CONFIG | {"rollout": {"top_p": 0.9, "ignore_eos": True}}, BY_IDS, "rollout.top_p=1."),
         (CONFIG | {"algorithm": {"max_staleness": 1}}, BY_IDS, "algorithm.max_staleness=0."),
         (FOREIGN, BY_TEXT, "a reference.model with the policy's tokenizer."),
+        (FOREIGN, {"bridge/reference/inflation": 0.9, "bridge/reference/overflows": 1}, "the same"),
         (FOREIGN, BY_IDS, "the same policy.dtype and reference.dtype"),
     ],
 )

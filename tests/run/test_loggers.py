@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from actors.errors import InputError
 from orchestrator.config.schema import JobConfig, RunConfig
 from orchestrator.report import write_report
 from orchestrator.run.folder import RunFolder
@@ -83,6 +84,16 @@ for step in (1, 2):
     written = b"".join(record.read_bytes() for record in records)
     assert all(text in written for text in (b"1.625", b"2.625", b"tiny-one"))
     assert not any(b"secret-token" in f.read_bytes() for f in folder.rglob("*") if f.is_file())
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("wandb", "wandb"), ("tensorboard", "torch.utils.tensorboard")]
+)
+def test_a_missing_client_names_its_extra(tmp_path, monkeypatch, name, module):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(InputError, match=f"pip install {name}"):
+        open_loggers([name], tmp_path, {}, print)
 
 
 def test_an_unknown_logger_is_refused_with_the_known_ones():

@@ -41,6 +41,7 @@ def train(run: Path, overrides: list[str]) -> None:
     """Only the logs and the result are kept: the weights of one run take 2 GB."""
     saved = run / RESULT
     if not saved.exists():
+        shutil.rmtree(run, ignore_errors=True)  # An unfinished run may have had other settings.
         command = [sys.executable, "-m", "parley", "train", "sentiment", f"run.dir={run}"]
         done = subprocess.run(command + overrides, cwd=run.parent, capture_output=True, text=True)
         if done.returncode:
@@ -49,7 +50,7 @@ def train(run: Path, overrides: list[str]) -> None:
         for weights in ("checkpoints", "policy"):
             shutil.rmtree(run / weights)
     result = json.loads(saved.read_text())
-    if result["overrides"] != overrides:
+    if result.get("overrides") != overrides:
         raise SystemExit(f"{run} was trained with other settings. Delete it, or change --dir.")
     print(f"{run.name}: sentiment {result['reward']:.2f}, KL {result['kl']:.1f}", flush=True)
 

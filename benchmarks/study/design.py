@@ -5,6 +5,8 @@ from pathlib import Path
 
 POLICY, FOREIGN = "distilbert/distilgpt2", "EleutherAI/pythia-70m"
 RESULT = "held-out.json"
+UPDATES, WARMUP = 20, 10
+"""Steps in which the policy learns, and those before them in which only a critic does."""
 
 COMMON = ["rollout.engine=transformers", "checkpoint.every=0", "data.eval=null"]
 ARMS = {
@@ -33,14 +35,13 @@ class Task:
 TASKS = {
     # It stops short of the ceiling, at which every arm would look alike.
     "sentiment": Task(
-        ["run.steps=20"],
+        [f"run.steps={UPDATES}"],
         ["native", "foreign-critic", "foreign-reference", "constant-value", "no-reference"],
     ),
-    # The policy gets the same 20 updates, once the critic has had time to learn the offset.
     "offset": Task(
         [
-            "run.steps=30",
-            "algorithm.critic_warmup_steps=10",
+            f"run.steps={WARMUP + UPDATES}",
+            f"algorithm.critic_warmup_steps={WARMUP}",
             "rewards.offset.kind=rule",
             f"rewards.offset.function={Path(__file__).with_name('offset.py')}:offset",
             "critic.lr=1e-4",

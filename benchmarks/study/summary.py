@@ -8,7 +8,7 @@ from statistics import fmean, median, stdev
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.study.design import ARMS, RESULT, TASKS
+from benchmarks.study.design import ARMS, RESULT, TASKS, UPDATES
 
 Runs = Mapping[tuple[str, str], Sequence[Path]]
 """For each task and arm, the run folder of each seed."""
@@ -31,7 +31,7 @@ def table(runs: Runs) -> str:
         "|---|---|---|---|---|",
     ]
     for (task, arm), seeds in runs.items():
-        explained = [median(curve(run, EXPLAINED)[-10:]) for run in seeds]
+        explained = [median(curve(run, EXPLAINED)[-UPDATES:]) for run in seeds]
         columns = [held_out(seeds, "reward"), held_out(seeds, "kl"), explained]
         cells = [f"{fmean(column):z.2f} ± {stdev(column):.2f}" for column in columns]
         lines.append(f"| {' | '.join([task, arm, *cells])} |")

@@ -86,12 +86,12 @@ async def test_a_dead_worker_is_replaced_and_its_work_redone(tmp_path):
 
 
 async def test_a_stopped_worker_is_killed_at_its_deadline(tmp_path):
-    async with started(tmp_path, role=frozen(timeout=3)) as fleet:
+    async with started(tmp_path, role=frozen(timeout=5)) as fleet:
         group = fleet.frozen["role"]
         os.kill(pid := group.workers[0].process.pid, signal.SIGSTOP)
         assert (await group.map("double", [4], [[0]]))[0][0] == 8
         assert await gone(pid)
-    assert events(tmp_path) == ["role worker 0 gave no answer in 3 s; replaced"]
+    assert events(tmp_path) == ["role worker 0 gave no answer in 5 s; replaced"]
 
 
 async def test_a_failure_that_repeats_ends_with_the_original_error(tmp_path):

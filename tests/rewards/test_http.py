@@ -49,7 +49,7 @@ def test_requests_have_the_documented_shapes():
 @pytest.mark.parametrize("fault", [503, 429, 500, "stall", "trickle", "hangup"])
 def test_f32_a_passing_fault_is_retried(fault):
     with RewardServer(faults=[fault]) as server:
-        assert values(ask(server, request_timeout=1)) == [1, 2, 3, 4]
+        assert values(ask(server, request_timeout=2)) == [1, 2, 3, 4]
     assert server.failed == 1
 
 
@@ -110,7 +110,7 @@ def test_a_rejected_batch_is_split_until_the_offending_sample_fails_alone():
 
 
 @pytest.mark.parametrize(
-    "header", [lambda: "0.5", lambda: formatdate(time.time() + 2, usegmt=True)]
+    "header", [lambda: "0.5", lambda: formatdate(time.time() + 4, usegmt=True)]
 )
 def test_retry_after_is_honoured(header):
     with RewardServer(faults=[(429, {"Retry-After": header()})]) as server:

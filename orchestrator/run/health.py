@@ -110,10 +110,12 @@ def _entropy_collapse(history: _History) -> str | None:
 
 def _constant_reward(history: _History) -> str | None:
     check = "Try `parley score` on a good and a bad response"
-    means, spreads = history.latest("reward/mean", 3), history.latest("reward/std", 3)
-    if spreads and _is_flat([0.0, *spreads]) and _is_flat(means):
+    if (reward := _only_reward(history, steps=3)) is not None:
+        first = history.first("reward/mean", 3)
+        if reward >= max(first) and not _is_flat([*first, reward]):
+            return _solved_task(history, start=fmean(first))
         return (
-            f"Every sample gets the reward {means[0]:.3g}, so there is nothing to learn. {check}, "
+            f"Every sample gets the reward {reward:.3g}, so there is nothing to learn. {check}, "
             "then fix the rewards section, or raise rollout.temperature or rollout.max_new_tokens."
         )
     if (tied := history.latest("response/tied", 5)) and min(tied) == 1:
@@ -129,6 +131,22 @@ def _constant_reward(history: _History) -> str | None:
                 f"{check}, then fix or remove rewards.{name}."
             )
     return None
+
+
+def _solved_task(history: _History, start: float) -> str | None:
+    """A reward that was learned to the full is no fault, until the run spends long on it."""
+    if (reward := _only_reward(history, steps=10)) is None:
+        return None
+    return (
+        f"The reward has risen from {start:.3g} to {reward:.3g} for every sample, so further steps "
+        "teach nothing. Read the samples, and lower run.steps or give data.train harder prompts."
+    )
+
+
+def _only_reward(history: _History, steps: int) -> float | None:
+    """The reward that every sample of the latest steps got, if there is one."""
+    means, spreads = history.latest("reward/mean", steps), history.latest("reward/std", steps)
+    return means[0] if spreads and _is_flat([0.0, *spreads]) and _is_flat(means) else None
 
 
 def _is_flat(values: list[float]) -> bool:

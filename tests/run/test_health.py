@@ -61,6 +61,23 @@ def test_f15_a_reward_that_never_varies_draws_a_warning():
     assert (warning.kind, warning.step) == ("constant_reward", 3)
 
 
+def stuck_after_20(reward):
+    stuck = {"reward/mean": reward, "reward/std": 0.0, "response/tied": 1}
+    return lambda step: stuck if step > 20 else {}
+
+
+def test_a_solved_task_draws_a_warning_only_after_ten_steps_and_blames_no_rewarder():
+    (warning,) = watch(stuck_after_20(1.0))
+    assert (warning.kind, warning.step) == ("constant_reward", 30)
+    assert "lower run.steps" in warning.message
+
+
+def test_f15_a_reward_that_falls_to_a_constant_draws_a_warning_at_once():
+    (warning,) = watch(stuck_after_20(0.0))
+    assert warning.step == 23
+    assert "fix the rewards section" in warning.message
+
+
 def test_f15_a_constant_rewarder_is_named_though_the_sum_varies():
     (warning,) = watch(lambda step: {"reward/sentiment": 0.0})
     assert "rewards.sentiment" in warning.message

@@ -60,9 +60,10 @@ class Journal:
         if kind not in self._said:
             self._said.add(kind)
             self.folder.append("warnings.jsonl", [{"step": self.step, "message": text}])
-            self._show_warning(text)
+            self.show_warning(text)
 
-    def _show_warning(self, text: str) -> None:
+    def show_warning(self, text: str) -> None:
+        """In the terminal only."""
         terminal.say(self._console, f"warning: {text}", "yellow")
 
     def event(
@@ -105,7 +106,7 @@ class Journal:
         self._show_evaluation()
         for warning in self._health.observe(record):
             # Not kept, because the report finds these again in the metrics.
-            self._show_warning(warning.message)
+            self.show_warning(warning.message)
 
     def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
         self._record("evals.jsonl", step, metrics)

@@ -107,7 +107,7 @@ class Runner:
         if self._stage.done:
             journal.note(self._stage.done)
         if best and best.caveat:
-            journal.warn("no better", best.caveat)
+            journal.show_warning(best.caveat)  # Not kept, since a longer run may disprove it.
         elif best and best.step not in (None, journal.step):
             journal.note(f"Step {best.step} evaluated best. `parley export --best` gives it.")
         await self._progress.secure()

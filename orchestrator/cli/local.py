@@ -130,9 +130,12 @@ def export(
 @app.command()
 def report(
     run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR")],
-    to: Annotated[Path | None, typer.Option(help="Default: RUN_DIR/report.html.")] = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Default: RUN_DIR/report.html.")
+    ] = None,
 ) -> None:
     """Write one self-contained page about a run, or about several side by side."""
     from orchestrator.report import write_report
 
-    terminal.say(terminal.console(), f"The report is in {write_report(run_dirs, to)}")
+    page = Path(to, "report.html" if to.endswith("/") else "") if to else None
+    terminal.say(terminal.console(), f"The report is in {write_report(run_dirs, page)}")

@@ -1,7 +1,6 @@
 """What the report shows: which charts, which headline figures, and the tables' numbers."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
 import numpy as np
 
@@ -39,7 +38,11 @@ _POLICY: list[_Plot] = [
     ("response/dropped", "Dropped samples", "Left out of training"),
 ]
 _CRITIC: list[_Plot] = [
-    ("critic/explained_variance", "Explained variance", "1 is perfect; 0 is a constant guess"),
+    (
+        "critic/explained_variance",
+        "Explained variance",
+        "1 is perfect, 0 a constant; cut off at -1",
+    ),
     ("critic/loss", "Critic loss", "Error of the values"),
     ("critic/clip_fraction", "Critic clipping", "Share of values"),
     ("critic/grad_norm", "Critic gradient norm", "Before clipping"),
@@ -59,8 +62,11 @@ _HEADLINES = {
     "eval/loss": "Held-out loss",
     "eval/accuracy": "Held-out accuracy",
 }
+# A step whose rewards hardly vary can explain minus thousands, and would flatten all the others.
+_FLOORS = {"critic/explained_variance": -1.0}
 BRIDGE_COLUMNS = {
     "cut": "Cut to fit",
+    "overflows": "Too long",
     "unknown": "Unknown tokens",
     "invalid_bytes": "Invalid bytes",
     "inflation": "Token inflation",
@@ -102,8 +108,9 @@ def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
 
 
 def chart(runs: Sequence[Run], key: str, title: str, note: str) -> Chart | None:
+    lowest = [0, _FLOORS.get(key, -np.inf)]
     points = {
-        number: np.array([*run.curves[key].items()], float)
+        number: np.maximum([*run.curves[key].items()], lowest)
         for number, run in enumerate(runs)
         if key in run.curves
     }
@@ -161,5 +168,8 @@ def bridge_costs(run: Run) -> dict[str, dict[str, float]]:
     for name in run.names_under("bridge/"):
         role, _, column = name.rpartition("/")
         if role and column in BRIDGE_COLUMNS:
-            costs.setdefault(role, {})[column] = fmean(run.values(f"bridge/{name}"))
+            values = run.values(f"bridge/{name}")
+            # A step without overflows does not mention them.
+            steps = run.steps if column == "overflows" else len(values)
+            costs.setdefault(role, {})[column] = sum(values) / steps
     return costs

@@ -13,6 +13,7 @@ from orchestrator.report import contents
 from orchestrator.report.runs import is_number, read_runs
 from orchestrator.report.samples import compare_samples
 
+_DOCTYPE = b"<!doctype html>"
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -30,12 +31,23 @@ def write_report(folders: Sequence[Path], to: Path | None = None) -> Path:
         path /= "report.html"
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
+        if _holds_something_else(path):
+            raise InputError(f"{path} exists and is not a web page. Choose another name")
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_text(page, encoding="utf-8")
         partial.replace(path)  # so that a browser never loads half a page
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place") from error
     return path
+
+
+def _holds_something_else(path: Path) -> bool:
+    if path.suffix in (".html", ".htm") or not path.exists():
+        return False
+    if not path.is_file():
+        return True
+    with path.open("rb") as file:
+        return file.read(64).lstrip()[: len(_DOCTYPE)] not in (b"", _DOCTYPE)
 
 
 def _environment() -> jinja2.Environment:

@@ -65,6 +65,8 @@ def is_number(value: Any) -> bool:
 
 
 def _read_run(folder: Path, name: str) -> Run:
+    if not folder.exists():
+        raise InputError(f"{folder} does not exist. Give the folder that run.dir names")
     config_file = folder / "config.yaml"
     if not config_file.is_file() and not (folder / "metrics.jsonl").is_file():
         raise InputError(f"{folder} has no metrics.jsonl. Give the folder that run.dir names")
@@ -76,9 +78,9 @@ def _read_run(folder: Path, name: str) -> Run:
     if not isinstance(config, dict):
         raise InputError(f"{config_file} does not hold a run's settings")
 
-    metrics = _last_attempt(_read(folder / "metrics.jsonl"))
+    metrics = _read(folder / "metrics.jsonl")
     curves: defaultdict[str, Curve] = defaultdict(dict)
-    for line in metrics + _last_attempt(_read(folder / "evals.jsonl")):
+    for line in metrics + _read(folder / "evals.jsonl"):
         for key, value in line.items():
             if is_number(value):
                 curves[key][line["step"]] = value
@@ -112,13 +114,3 @@ def _read(path: Path) -> list[Line]:
         return []
     with path.open("rb") as file:
         return list(parse_lines(file))
-
-
-def _last_attempt(lines: list[Line]) -> list[Line]:
-    """Without the steps that a return to a checkpoint undid."""
-    kept: list[Line] = []
-    for line in lines:
-        while kept and kept[-1]["step"] >= line["step"]:
-            kept.pop()
-        kept.append(line)
-    return kept

@@ -7,6 +7,7 @@ from actors.errors import InputError
 from orchestrator.report import write_report
 from tests.report.dom import parse, points, texts
 from tests.report.synthetic import healthy_metrics, sample, write_run
+from tests.runs import parley
 
 
 def report(*folders):
@@ -44,6 +45,19 @@ def test_a_point_lies_where_the_axes_say(tmp_path):
     assert charts(page) == {"loss"}
 
 
+def test_one_step_that_explains_minus_thousands_does_not_flatten_the_curve(tmp_path):
+    key = "critic/explained_variance"
+    page = report(write_run(tmp_path / "a", metrics=[{"step": 1, key: 1}, {"step": 2, key: -2244}]))
+    ys = {text.text: float(text.get("y")) for text in page.iterfind(".//text[@class='y']")}
+    assert [y for _, y in points(page, key)[0]] == [ys["1"], ys["-1"]]
+
+
+def test_overflows_are_averaged_over_all_steps_though_only_some_mention_them(tmp_path):
+    lines = [{"step": 1, "bridge/critic/overflows": 6}, {"step": 2}, {"step": 3}]
+    page = report(write_run(tmp_path / "a", metrics=lines))
+    assert texts(page, ".//*[@id='bridge']//tr")[1].split()[:3] == ["critic", "–", "2"]
+
+
 def test_runs_with_one_folder_name_are_overlaid_and_told_apart(tmp_path):
     first = write_run(tmp_path / "a" / "run", metrics=healthy_metrics(40))
     second = write_run(tmp_path / "b" / "run", metrics=healthy_metrics(20))
@@ -78,8 +92,8 @@ def test_the_samples_of_a_single_prompt_run_from_best_to_worst(tmp_path):
     assert texts(page, ".//*[@class='response']") == ["1:2", "2:2", "1:1", "2:1", "1:0", "2:0"]
 
 
-def test_gaps_undone_steps_and_a_half_written_line_are_left_out(tmp_path):
-    values = [(1, 1), (2, 99), (3, 99), (2, None), (3, float("nan")), (4, 2)]
+def test_gaps_and_a_half_written_line_are_left_out(tmp_path):
+    values = [(1, 1), (2, None), (3, float("nan")), (4, 2)]
     folder = write_run(tmp_path / "a", metrics=[{"step": s, "kl": kl} for s, kl in values])
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "kl": 7')
@@ -123,6 +137,24 @@ def test_ten_thousand_steps_make_a_small_page_that_keeps_a_one_step_spike(tmp_pa
 def test_a_folder_that_holds_no_run_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"no metrics\.jsonl"):
         write_report([tmp_path])
+    with pytest.raises(InputError, match="typo does not exist"):
+        write_report([tmp_path / "typo"])
+
+
+def test_a_report_replaces_an_earlier_one_and_no_other_file(tmp_path):
+    folder = write_run(tmp_path / "a", metrics=healthy_metrics())
+    metrics = (folder / "metrics.jsonl").read_text()
+    with pytest.raises(InputError, match="not a web page"):
+        write_report([folder], to=folder / "metrics.jsonl")
+    assert (folder / "metrics.jsonl").read_text() == metrics
+
+    write_report([write_run(tmp_path / "b")], to=tmp_path / "page")
+    assert "kl" in charts(parse(write_report([folder], to=tmp_path / "page").read_text()))
+
+
+def test_a_target_that_ends_in_a_slash_is_a_folder(tmp_path):
+    parley("report", write_run(tmp_path / "a"), "--to", f"{tmp_path}/new/")
+    assert (tmp_path / "new/report.html").is_file()
 
 
 def test_the_report_imports_neither_torch_nor_ray():

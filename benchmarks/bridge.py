@@ -1,6 +1,6 @@
 """Time the bridge from 1,000 to 32,000 response tokens, on one core.
 
-    python benchmarks/bridge.py [--policy MODEL] [--foreign MODEL]
+    python -m benchmarks.bridge [--policy MODEL] [--foreign MODEL]
 
 Exits with status 1 if the critic or the reference codec handles fewer than 100,000 policy tokens
 a second, or if a token costs twice as much in the longest response as in the shortest.

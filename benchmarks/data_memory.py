@@ -1,6 +1,6 @@
 """How much more memory a million-row prompt file costs the driver than a small one.
 
-    python benchmarks/data_memory.py [--rows N] [--formats jsonl csv json parquet]
+    python -m benchmarks.data_memory [--rows N] [--formats jsonl csv json parquet]
 
 Each file is read in a process of its own, as a run reads it: load, one pass, then batches. The
 figure is that process's peak resident memory, mapped pages included.

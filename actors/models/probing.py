@@ -1,7 +1,8 @@
 """Finding out, by trying, whether a layout keeps a model's sequences apart."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
 import numpy as np
@@ -29,6 +30,18 @@ def probe_sequences(vocab_size: int) -> list[Tokens]:
     return [Tokens(row, prompt, reads[reads < len(row) - 1]) for row, prompt in parts]
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """On some CPUs, a row's rounding depends on where it lies in a thread's share of the rows."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def choose_layout(
     observe: Observe, candidates: list[Layout], vocab_size: int, rounded: bool
 ) -> Layout:

@@ -81,11 +81,20 @@ def test_a_model_that_leaks_through_a_convolution_is_padded(dtype, strength, tmp
     assert probed(ours).layout_name == "padded"
 
 
-def test_rounding_is_not_taken_for_a_leak():
+@pytest.fixture
+def four_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_rounding_is_not_taken_for_a_leak(four_threads):
     config = FrozenConfig(model="EleutherAI/pythia-70m", dtype="bf16")
     ours = probed(load_language_model("reference", config, vocab_size=50257))
     assert ours.layout_name == "shared"
     assert ours(BATCH)[0].dtype == torch.float32
+    assert torch.get_num_threads() == 4
 
 
 def test_an_encoder_that_padding_disturbs_scores_each_sequence_alone(tmp_path):

@@ -19,7 +19,7 @@ _VLLM_OWNED = {
     *("logprobs_mode", "generation_config", "trust_remote_code", "worker_extension_cls"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     *("distributed_executor_backend", "weight_transfer_config", "enable_sleep_mode"),
-    *("max_num_batched_tokens", "speculative_config"),
+    *("max_num_batched_tokens", "speculative_config", "revision"),
 }
 
 
@@ -67,8 +67,12 @@ class TextConfig(Section):
 
     model: str = REQUIRED
     """Hub name, model folder or LoRA adapter folder."""
+    revision: str | None = None
+    """Branch, tag or commit of a hub model. Null: its main branch."""
     template: str | None = local_file(None)
     """Jinja chat template, or a file that holds one. Null: the tokenizer's own."""
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
     terminator: str | None = None
     """Text that ends a finished response. Null: what the template or the tokenizer says."""
     system_messages: Literal["keep", "merge", "drop"] = "keep"

@@ -1,13 +1,14 @@
 """The configs that commands take, composed from the roles' own sections."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from actors.config import (
     CriticConfig,
     PolicyConfig,
     ReferenceConfig,
     RolloutConfig,
+    TextConfig,
     TrainerConfig,
     WorkersConfig,
 )
@@ -107,11 +108,12 @@ class TrainConfig(JobConfig, RewardsConfig):
 
     def __post_init__(self) -> None:
         """A role that stands for the policy's model reads text as the policy does."""
+        defaults = PolicyConfig()
         for role in (self.reference, self.critic):
             if role.model is None:
                 role.model = self.policy.model
                 for key in _TEXT_SETTINGS:
-                    if getattr(role, key) == getattr(PolicyConfig, key):
+                    if getattr(role, key) == getattr(defaults, key):
                         setattr(role, key, getattr(self.policy, key))
 
     def roles(self) -> dict[str, WorkersConfig]:
@@ -142,7 +144,7 @@ class TrainConfig(JobConfig, RewardsConfig):
             yield "algorithm.unfinished_penalty: with rollout.ignore_eos no response can finish"
 
 
-_TEXT_SETTINGS = ("template", "terminator", "system_messages", "max_length", "trust_remote_code")
+_TEXT_SETTINGS = [setting.name for setting in fields(TextConfig) if setting.name != "model"]
 
 
 @dataclass(kw_only=True)

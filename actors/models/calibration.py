@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from actors.errors import InputError
+from actors.models.backbone import text_model
 from actors.models.logprobs import Squash
 
 _TINY, _HUGE = 2.0**-12, 2.0**24
@@ -36,7 +37,7 @@ def measure_head(role: str, pretrained: Any) -> tuple[float, Squash]:
     ids = torch.tensor([[3, 4]], device=pretrained.device)
     with layer.register_forward_hook(swap):
         logits = pretrained(input_ids=ids, use_cache=False).logits[0, -1].float().cpu()
-    hidden = pretrained.base_model(input_ids=ids, use_cache=False)[0].float().cpu()
+    hidden = text_model(pretrained)(input_ids=ids, use_cache=False)[0].float().cpu()
     if len(inputs) != 1 or inputs[0].shape != hidden.shape or logits.shape != known.shape:
         raise refusal
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,14 @@ import torch
 from safetensors.torch import save_file
 
 from actors.errors import InputError
-from actors.models import lora, tuning
+from actors.models import files, lora, tuning
 from actors.models.modules import OFFSET_KEY, HeadModel, RoleModel, head_names
 from actors.models.source import ADAPTER_SETTINGS
+
+_PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json"),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
+)
 
 
 @torch.no_grad()
@@ -30,6 +36,11 @@ def export(
     changes = {} if offset is None else {OFFSET_KEY: float(offset)}
     (_write_whole if merge else _write_adapter)(model, folder, changes)
     tokenizer.save_pretrained(folder)
+    # Copied, because loading a processor takes image and audio libraries. A processor's own
+    # template would override the one that the model trained with.
+    for name in _PROCESSOR_FILES + (() if tokenizer.chat_template else ("chat_template.json",)):
+        if path := files.find(model.source.base, name):
+            shutil.copyfile(path, folder / name)
 
 
 def _write_whole(model: RoleModel, folder: Path, changes: dict[str, Any]) -> None:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 
 @contextmanager
-def only_at(pretrained: Any, reads: Tensor) -> Iterator[None]:
+def only_at(backbone: Any, reads: Tensor) -> Iterator[None]:
     """Within this block, a packed row's final hidden states are right only at `reads`."""
-    block = _last_feed_forward(pretrained)
+    block = _last_feed_forward(backbone)
     if block is None:
         yield
         return
@@ -39,12 +39,12 @@ def only_at(pretrained: Any, reads: Tensor) -> Iterator[None]:
         yield
 
 
-def _last_feed_forward(pretrained: Any) -> nn.Module | None:
+def _last_feed_forward(backbone: Any) -> nn.Module | None:
     # A checkpointed layer runs again in the backward pass, when the hooks are gone.
-    if pretrained.is_gradient_checkpointing:
+    if backbone.is_gradient_checkpointing:
         return None
-    depth = getattr(pretrained.config.get_text_config(), "num_hidden_layers", None)
-    for layers in pretrained.base_model.modules():
+    depth = getattr(backbone.config, "num_hidden_layers", None)
+    for layers in backbone.modules():
         if isinstance(layers, nn.ModuleList) and len(layers) == depth:
             return getattr(layers[-1], "mlp", None)
     return None

@@ -15,6 +15,7 @@ from torch import nn
 from actors.config import FrozenConfig, ModelConfig, TrainerConfig
 from actors.errors import InputError
 from actors.models import lora
+from actors.models.backbone import text_model
 from actors.models.calibration import measure_head
 from actors.models.heads import SavedHead, SavedWeights, label_index
 from actors.models.logprobs import TokenHead
@@ -69,6 +70,7 @@ def load_language_model(
         hidden_factor, squash = measure_head(role, pretrained)
         output_layer = pretrained.get_output_embeddings()
         embeddings = [*pretrained.get_input_embeddings().parameters(), *output_layer.parameters()]
+        _freeze_towers(pretrained, output_layer)
         _prepare(role, pretrained, config, embeddings if grow else [])
     head = TokenHead(output_layer, vocab_size, squash.at(temperature))
     model = LanguageModel(pretrained, checkpoint.source, config, head, hidden_factor)
@@ -206,6 +208,14 @@ def _set_linear_head(
     return {f"{name}.weight", f"{name}.bias"}
 
 
+def _freeze_towers(pretrained: Any, head: nn.Module) -> None:
+    """Text never reaches a wrapper's other towers, so they need no gradient and must not decay."""
+    used = {*text_model(pretrained).parameters(), *head.parameters()}
+    for parameter in pretrained.parameters():
+        if parameter not in used:
+            parameter.requires_grad_(False)
+
+
 def _prepare(role: str, pretrained: Any, config: ModelConfig, whole: list[nn.Parameter]) -> None:
     """Set what trains and how. `whole` are the parameters that train even under LoRA."""
     if isinstance(config, FrozenConfig):
@@ -215,9 +225,10 @@ def _prepare(role: str, pretrained: Any, config: ModelConfig, whole: list[nn.Par
     if config.lora:
         lora.attach(role, pretrained, config.lora, whole)
     if config.gradient_checkpointing:
-        if not pretrained.supports_gradient_checkpointing:
+        backbone = text_model(pretrained)
+        if not backbone.supports_gradient_checkpointing:
             raise InputError(
                 f"{role}.gradient_checkpointing: {type(pretrained).__name__} does not support it. "
                 "Set it to false, and lower micro_batch_tokens to save memory"
             )
-        pretrained.gradient_checkpointing_enable({"use_reentrant": False})
+        backbone.gradient_checkpointing_enable({"use_reentrant": False})

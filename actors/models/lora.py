@@ -11,6 +11,7 @@ from torch import nn
 
 from actors.config import LoraConfig
 from actors.errors import InputError
+from actors.models.backbone import is_linear, text_model
 
 if TYPE_CHECKING:
     from actors.models.modules import RoleModel
@@ -87,16 +88,13 @@ def _saved_names(pretrained: Any, parameters: dict[str, nn.Parameter]) -> dict[s
 def attach(role: str, pretrained: Any, config: LoraConfig, whole: list[nn.Parameter]) -> None:
     """Add adapters in place, and freeze everything but them and the `whole` parameters."""
     import peft
-    from transformers.pytorch_utils import Conv1D
 
-    inside = set(pretrained.base_model.modules())
+    inside = set(text_model(pretrained).modules())
     trained = {id(parameter) for parameter in whole}
     linear = [
         name
         for name, layer in pretrained.named_modules()
-        if layer in inside
-        and isinstance(layer, nn.Linear | Conv1D)
-        and id(layer.weight) not in trained
+        if layer in inside and is_linear(layer) and id(layer.weight) not in trained
     ]
     targets = set()
     for target in config.targets:

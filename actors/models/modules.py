@@ -17,6 +17,7 @@ from actors.bridge.transcript import Tokens
 from actors.config import ModelConfig
 from actors.errors import InputError
 from actors.models import attention, last_layer, lora
+from actors.models.backbone import text_model
 from actors.models.layout import Packing, needed_ids, pad
 from actors.models.logprobs import TokenHead
 from actors.models.placement import resolve_dtype
@@ -34,13 +35,18 @@ class RoleModel(nn.Module):
         super().__init__()
         self.pretrained = pretrained
         self.source = source
+        self._backbone = [text_model(pretrained)]  # In a list, or it would be a child twice over.
         self._autocasts = resolve_dtype(config.dtype) != torch.float32
         self.layout_name: Layout = "padded"
         """`shared` is `packed` with each prompt computed once. Only `probe` chooses either."""
         self._candidates: list[Layout] = []
-        if config.packing and source.causal and attention.install(pretrained):
+        if config.packing and source.causal and attention.install(self.backbone):
             self._candidates = ["shared", "packed"] if config.share_prompts else ["packed"]
         self._seen: list[Tensor] | None = None
+
+    @property
+    def backbone(self) -> Any:
+        return self._backbone[0]
 
     def probe(self, run: Forward) -> None:
         """Choose the fastest layout that gives what separate sequences give.
@@ -54,7 +60,7 @@ class RoleModel(nn.Module):
 
     def hidden_states(self, sequences: Sequence[Tokens]) -> Tensor:
         """[reads, width] The backbone's output at every read, in order."""
-        backbone = self.pretrained.base_model
+        backbone = self.backbone
         if self.layout_name == "padded":
             inputs = pad([needed_ids(s) for s in sequences], self._pad_id, self._device)
             width = inputs["input_ids"].shape[1]
@@ -64,7 +70,7 @@ class RoleModel(nn.Module):
         else:
             packing = Packing.of(sequences, self.layout_name == "shared", self._device)
             reads = packing.reads
-            with attention.packed(packing), last_layer.only_at(self.pretrained, reads):
+            with attention.packed(packing), last_layer.only_at(backbone, reads):
                 states = backbone(
                     input_ids=packing.ids,
                     position_ids=packing.positions,

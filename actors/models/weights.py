@@ -42,7 +42,7 @@ def read_model(
         options["attn_implementation"] = "eager"  # SDPA would silently leave the cap out.
     if checkpoint.wrapped:
         options["key_mapping"] = {WRAPPER: ""}
-    kind = transformers.AutoModelForCausalLM if outputs is None else _classifier_class(settings)
+    kind = _language_class(settings) if outputs is None else _classifier_class(settings)
     try:
         with _quiet():
             model, report = kind.from_pretrained(
@@ -53,8 +53,8 @@ def read_model(
                 ignore_mismatched_sizes=True,
                 **options,
             )
-    except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
+    except (OSError, ValueError, ImportError) as error:
+        reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{role}: cannot load {source.base!r}: {reason}") from None
     lacking = set(report["missing_keys"]) | {key for key, *_ in report["mismatched_keys"]}
 
@@ -84,6 +84,17 @@ def _placement(role: str, config: ModelConfig, dtype: torch.dtype) -> dict[str, 
             bnb_4bit_compute_dtype=dtype,
         )
     return options
+
+
+def _language_class(settings: Any) -> Any:
+    """The class that saved the checkpoint. AutoModelForCausalLM strips some wrappers."""
+    kind = type(settings)
+    plain = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
+    if kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING and not (
+        plain and plain.__name__ in (settings.architectures or ())
+    ):
+        return transformers.AutoModelForMultimodalLM
+    return transformers.AutoModelForCausalLM
 
 
 def _classifier_class(settings: Any) -> Any:

@@ -1,0 +1,142 @@
+"""A tiny random model of any architecture, made by shrinking its default config.
+
+Every tensor of its checkpoint is moved off its initial value, or a lost one would stay hidden.
+"""
+
+import functools
+import tempfile
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from tests.tiny import ROOT, tiny_tokenizer
+
+# The smallest sizes that vLLM's CPU kernels take, under each name that a config has for them.
+_SIZES = {
+    "vocab_size vocab_size_per_layer_input": 288,
+    "hidden_size d_model n_embd word_embed_proj_dim dim_model_base ple_embed_dim": 64,
+    "out_hidden_size projector_input_dim projector_output_dim vision_output_dim": 64,
+    "mm_embed_dim mm_posemb_size output_proj_dims": 64,
+    "intermediate_size intermediate_size_mlp ffn_dim ffn_hidden_size": 96,
+    "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size": 32,
+    "moe_shared_expert_intermediate_size q_lora_rank o_lora_rank adapter_rank": 32,
+    "num_attention_heads n_head n_heads num_heads swa_num_attention_heads index_n_heads": 2,
+    "num_kv_heads linear_num_heads linear_num_key_heads linear_num_value_heads o_groups": 2,
+    "num_key_value_heads swa_num_key_value_heads n_groups mamba_n_groups": 1,
+    "head_dim swa_head_dim query_pre_attn_scalar mamba_d_head mamba_head_dim": 32,
+    "linear_head_dim linear_key_head_dim linear_value_head_dim": 32,
+    "mamba_n_heads mamba_num_heads num_experts num_local_experts n_routed_experts": 4,
+    "moe_num_experts zero_expert_num": 4,
+    "num_experts_per_tok num_experts_per_token moe_k moe_topk n_group": 2,
+    "topk_group first_k_dense_replace num_dense_layers depth": 1,
+    "mamba_d_ssm": 128,
+    "mamba_d_state ssm_state_size state_size mamba_chunk_size chunk_size rotary_dim": 16,
+    "hidden_size_per_layer_input laurel_rank time_step_rank mamba_dt_rank hc_lowrank": 16,
+    "sliding_window sliding_window_size": 8,
+    "max_position_embeddings n_positions max_seq_len original_max_position_embeddings": 256,
+}
+SIZES = {key: size for keys, size in _SIZES.items() for key in keys.split()}
+_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+
+_HYBRID = ["linear_attention", "full_attention"]
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+_QWEN3_5 = {"rope_parameters": _MROPE | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}}
+_GEMMA4 = {"global_head_dim": 64}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+_VISION = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+# What a default config leaves out, or what follows from sizes that were shrunk.
+PARTICULARS = {
+    "cohere": {"logit_scale": 0.5},
+    "cohere2": {"logit_scale": 0.5},
+    "cohere2_moe": {"logit_scale": 0.5},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 1, "clip_qkv": 8.0, "rope_theta": 1e4},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 96, "moe_top_k": 2},
+    },
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "ernie4_5_moe": {"moe_layer_end_index": 1},
+    "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 96},
+    "gemma4": {"vision_config": {"model_type": "gemma4_vision", **_VISION}},
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
+    "granitemoehybrid": {"layer_types": _HYBRID},
+    "hunyuan_v1_dense": {"head_dim": 32},
+    "hunyuan_v1_moe": {"head_dim": 32},
+    "inkling_text": {"logits_mup_width_multiplier": 2.0},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "full_attn_idxs": None},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "llama4_text": {"num_experts_per_tok": 1, "moe_layers": [1], "interleave_moe_layer_step": 2},
+    "mamba2": {"num_heads": 4},
+    "nemotron": {"num_key_value_heads": 1},
+    "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen4_exp_text": _QWEN3_5 | _INDEXER | {"indexer_budget": 64, "indexer_compress_ratio": 4},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"], "n_mamba_heads": 4},
+}
+
+
+def tiny_config(model_type, **overrides):
+    """`overrides` are settings of the text model."""
+    default = transformers.AutoConfig.for_model(model_type)
+    return type(default)(**_shrunk(default, default.get_text_config(), overrides))
+
+
+def _shrunk(config, text, overrides):
+    given = config.to_dict()
+    settings = {key: size for key, size in SIZES.items() if isinstance(given.get(key), int)}
+    if "kv_lora_rank" in given:  # Latent attention has a key for each head, of one size in vLLM.
+        settings["num_key_value_heads"] = settings["num_attention_heads"]
+        settings.pop("head_dim", None)
+    for key in filter(given.get, _DEPTHS):
+        by_layer = {k: v for k, v in given.items() if isinstance(v, list) and len(v) == given[key]}
+        kept = _one_of_each_kind(by_layer)
+        settings |= {name: [values[n] for n in kept] for name, values in by_layer.items()}
+        settings[key] = len(kept)
+    if "num_attention_heads_per_layer" in settings:
+        del settings["num_attention_heads_per_layer"]
+    for key in config.sub_configs:
+        if isinstance(part := getattr(config, key, None), transformers.PreTrainedConfig):
+            settings[key] = {"model_type": part.model_type} | _shrunk(part, text, overrides)
+    if config is text:
+        settings |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    return settings | PARTICULARS.get(config.model_type, {}) | (overrides if config is text else {})
+
+
+def _one_of_each_kind(by_layer):
+    """The first layer of each kind, and at least two."""
+    kinds = [values for values in by_layer.values() if len(set(map(str, values))) <= 4]
+    first = {}
+    for layer, kind in enumerate(zip(*kinds, strict=True)):
+        first.setdefault(str(kind), layer)
+    return sorted(first.values()) if len(first) > 1 else [0, 1]
+
+
+@torch.no_grad()
+def randomize(model, scale=0.1):
+    """Move the parameters and the persistent buffers, by about `scale`."""
+    tensors = model.state_dict(keep_vars=True).values()
+    for tensor in {id(tensor): tensor for tensor in tensors}.values():
+        if tensor.is_floating_point():
+            tensor.add_(torch.randn_like(tensor), alpha=scale)
+
+
+@functools.cache
+def tiny_family(model_type, seed=0, **overrides):
+    """The folder of a language model, in its multimodal wrapper if it has one. Do not edit it."""
+    config = tiny_config(model_type, **overrides)
+    wrapped = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    kind = (
+        transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    )
+    with torch.device("meta"):
+        if (size := kind.from_config(config).num_parameters()) > 5e7:
+            raise ValueError(f"{model_type} still has {size:,} parameters: see SIZES")
+    torch.manual_seed(seed)
+    model = kind.from_config(config)
+    randomize(model)
+    folder = tempfile.mkdtemp(prefix=f"{model_type}-", dir=ROOT)
+    model.save_pretrained(folder)
+    tiny_tokenizer("bpe").save_pretrained(folder)
+    return folder

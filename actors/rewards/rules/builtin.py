@@ -8,6 +8,9 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any, NoReturn
 
+_FINAL_MARK = "####"
+"""What stands between a worked solution and its answer, in GSM8K and the data modelled on it."""
+
 
 def exact_match(
     response: str, label: Any, *, pattern: str | None = None, ignore_case: bool = False
@@ -52,11 +55,18 @@ def math_answer(response: str, label: Any) -> float:
     """1 if math-verify finds the response's final answer equal to the label or one of a list."""
     from math_verify import parse, verify
 
-    # Bare LaTeX is only recognised between delimiters.
-    expected = [parse(text if "$" in text else f"${text}$") for text in _answers(label)]
+    def read(answer: str) -> Any:
+        # Bare LaTeX is only recognised between delimiters.
+        return parse(answer if "$" in answer else f"${answer}$")
+
+    # math-verify does not know the mark, and would take a number from the working before it.
+    expected = [read(text.rpartition(_FINAL_MARK)[2].strip()) for text in _answers(label)]
     if not all(expected):
         raise ValueError(f"math-verify cannot read the label {label!r}")
-    found = parse(response)
+    _, marked, final = response.rpartition(_FINAL_MARK)
+    # In a response the mark may also open a Markdown heading, which has words or text below it.
+    is_answer = marked and len(final.split()) == 1 and re.search(r"\d", final)
+    found = read(final.strip().strip("*").rstrip(".")) if is_answer else parse(response)
     return float(any(verify(answer, found) for answer in expected))
 
 

@@ -1,6 +1,5 @@
 """What travels with a job: its config, and the small local files that the config names."""
 
-import ast
 import io
 import re
 import zipfile
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from actors.config import TextConfig
+from actors.rewards.rules import imports
 from orchestrator.config.environment import FromEnvironment
 from orchestrator.config.files import locate, rewrite_files
 from orchestrator.config.loader import dump
@@ -58,22 +58,27 @@ class _Files:
         if isinstance(setting, FromEnvironment):
             return setting  # The nodes' own environment decides.
         if module := re.fullmatch(r"(\w+)[\w.]*:[\w.]+", setting):
-            self._add(setting, _modules(Path.cwd(), [module[1]]), Path.cwd(), Path())
+            here = Path.cwd()
+            self._add(
+                setting, imports.sources(imports.module(here, module[1]), [here]), here, Path()
+            )
         if (found := locate(setting, [Path()])) is None:
             return setting
         path = found.resolve() if found.is_dir() else found.absolute()
         if path.suffix == ".py":
             path = path.resolve()  # A rule imports the neighbours of the real file.
-            members = _modules(path.parent, _imports(path)) | {path}
+            root = imports.root_of(path)
+            members = imports.sources([path], [path.parent, root])
         else:
-            members = _contents(path, "*")
+            root, members = path.parent, _contents(path)
         # Neighbours stay neighbours, and equal names from different folders stay apart.
-        folder = self._folders.setdefault(path.parent, Path("files", str(len(self._folders))))
-        fits = self._add(str(path), members, path.parent, folder)
-        return str(folder / path.name if fits else path)
+        folder = self._folders.setdefault(root, Path("files", str(len(self._folders))))
+        fits = self._add(str(path), members, root, folder)
+        return str(folder / path.relative_to(root) if fits else path)
 
     def _add(self, what: str, members: set[Path], root: Path, folder: Path) -> bool:
-        taken = self.taken | {folder / path.relative_to(root): path for path in sorted(members)}
+        inside = sorted(path for path in members if path.is_relative_to(root))
+        taken = self.taken | {folder / path.relative_to(root): path for path in inside}
         if sum(path.stat().st_size for path in taken.values()) > LIMIT_MIB * 2**20:
             self.notes.append(f"{what} stays here, as a job carries only {LIMIT_MIB} MiB. {_SEEN}")
             return False
@@ -81,39 +86,15 @@ class _Files:
         return True
 
 
-def _contents(path: Path, pattern: str) -> set[Path]:
+def _contents(path: Path) -> set[Path]:
     """The file itself, or a folder's files but for the hidden ones."""
     if not path.is_dir():
         return {path} if path.is_file() else set()
     return {
         file
-        for file in path.rglob(pattern)
+        for file in path.rglob("*")
         if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
     }
-
-
-def _modules(folder: Path, names: list[str]) -> set[Path]:
-    """The source of these modules, and of all that they import, as far as it is in `folder`."""
-    found: set[Path] = set()
-    for name in names:  # It grows on the way.
-        for file in (_contents(folder / f"{name}.py", "") | _package(folder / name)) - found:
-            found.add(file)
-            names += [each for each in _imports(file) if each not in names]
-    return found
-
-
-def _package(path: Path) -> set[Path]:
-    return _contents(path, "*.py") if path.is_dir() else set()
-
-
-def _imports(file: Path) -> list[str]:
-    try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):
-        return []  # The job's own check reports it, with the line.
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and not n.level]
-    return [name.partition(".")[0] for name in names]
 
 
 def _anchor(config: JobConfig) -> Iterator[str]:

@@ -12,14 +12,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from actors.rewards.rules import builtin
+from actors.rewards.rules import builtin, imports
+
+_PACKAGE = "rule_folder"
 
 
 def load(reference: str) -> Callable[..., Any]:
     """Import the function. This runs user code and extends `sys.path`, so only the child does."""
     place, _, name = reference.rpartition(":")
     sys.path.append(str(Path.cwd()))
-    module = _run_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    is_file = place.endswith(".py")
+    module = _run_file(Path(place).resolve()) if is_file else importlib.import_module(place)
     function: Callable[..., Any] = attrgetter(name)(module)
     return function
 
@@ -43,14 +46,28 @@ def problem(reference: str) -> str | None:
 
 def _run_file(path: Path) -> ModuleType:
     # As for a script: its neighbours can be imported, and pickle can find what it defines.
-    sys.path.insert(0, str(path.resolve().parent))
+    sys.path.insert(0, str(path.parent))
     name = f"rule_{path.stem}" if path.stem in sys.modules else path.stem
-    loader = SourceFileLoader(name, str(path.resolve()))
+    if imports.is_relative(path):
+        name = f"{_import_package(path)}.{path.stem.replace('.', '_')}"
+    loader = SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_loader(name, loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
     return module
+
+
+def _import_package(path: Path) -> str:
+    """Import the file's folder, under a name of ours: its own may be taken, as `math` is."""
+    root = imports.root_of(path)
+    sys.path.append(str(root))  # A package may import itself by its own name too.
+    spec = ModuleSpec(_PACKAGE, None)
+    spec.submodule_search_locations = [str(root)]
+    sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
+    name = ".".join([_PACKAGE, *path.parent.relative_to(root).parts])
+    importlib.import_module(name)
+    return name
 
 
 def _find_module(name: str) -> ModuleSpec | None:

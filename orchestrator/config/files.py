@@ -1,7 +1,7 @@
 """The settings that name local files."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -10,26 +10,34 @@ from actors.rewards import RewarderConfig
 from actors.rewards.rules.builtin import RULES
 from actors.settings import Section
 from orchestrator.config.environment import FromEnvironment
+from orchestrator.data.sources import BUILDERS, matching
 
 
-def rewrite_files(section: Section, rewrite: Callable[[str], str]) -> None:
-    """Replace each value that may be a path with `rewrite` of it, throughout a config."""
+def rewrite_files(
+    section: Section, rewrite: Callable[[str], str], folders: Sequence[Path] = (Path(),)
+) -> None:
+    """Replace each value that may be a path with `rewrite` of it, throughout a config.
+
+    A pattern of local `data_files` first becomes its matches in the first of `folders` with any.
+    """
     for setting in fields(section):
         value = getattr(section, setting.name)
         # The rule `math` is no path, even beside a folder of that name.
         built_in = isinstance(section, RewarderConfig) and isinstance(value, str) and value in RULES
         if setting.metadata.get("local_file") and not built_in:
-            setattr(section, setting.name, _rewritten(value, rewrite))
+            setattr(section, setting.name, _rewritten(value, rewrite, folders))
         for inner in value.values() if isinstance(value, dict) else [value]:
             if isinstance(inner, Section):
-                rewrite_files(inner, rewrite)
+                rewrite_files(inner, rewrite, folders)
 
 
-def _rewritten(value: Any, rewrite: Callable[[str], str]) -> Any:
+def _rewritten(value: Any, rewrite: Callable[[str], str], folders: Sequence[Path]) -> Any:
     if isinstance(value, list):
-        return [_rewritten(item, rewrite) for item in value]
+        return [_rewritten(item, rewrite, folders) for item in value]
+    if isinstance(value, dict) and value.get("path") in BUILDERS and value.get("data_files"):
+        return value | {"data_files": _data_files(value["data_files"], rewrite, folders)}
     if isinstance(value, dict) and "path" in value:
-        return value | {"path": _rewritten(value["path"], rewrite)}
+        return value | {"path": _rewritten(value["path"], rewrite, folders)}
     if not isinstance(value, str):
         return value
     path, colon, name = value.rpartition(":")
@@ -37,6 +45,17 @@ def _rewritten(value: Any, rewrite: Callable[[str], str]) -> Any:
     if isinstance(value, FromEnvironment):
         return FromEnvironment.of(found, value.expression)
     return found
+
+
+def _data_files(given: Any, rewrite: Callable[[str], str], folders: Sequence[Path]) -> Any:
+    if isinstance(given, dict):
+        return {split: _data_files(files, rewrite, folders) for split, files in given.items()}
+    names: list[str] = []
+    for pattern in given if isinstance(given, list) else [given]:
+        found = next(filter(None, (matching(pattern, folder) for folder in folders)), [])
+        # A pattern from the environment must be written back as its variable.
+        names += [pattern] if isinstance(pattern, FromEnvironment) or not found else map(str, found)
+    return _rewritten(names, rewrite, folders)
 
 
 def locate(name: str, folders: list[Path]) -> Path | None:

@@ -13,7 +13,7 @@ from actors.bridge.transcript import Row
 from actors.errors import InputError
 from orchestrator.data import shapes
 from orchestrator.data.examples import Examples, Pool
-from orchestrator.data.formats import read_records
+from orchestrator.data.reading import read_records
 from orchestrator.data.records import BadRow, BadSource, fold
 from orchestrator.data.shapes import Fields
 from orchestrator.data.sources import Source, parse_sources

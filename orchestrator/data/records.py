@@ -14,8 +14,11 @@ class BadSource(Exception):
     """What is wrong with a whole source, and the fix."""
 
 
-Records = Iterator[tuple[int, Any]]
-"""Each row's number, as an editor or spreadsheet shows it, and its value or a BadRow."""
+Records = Iterator[tuple[int | str, Any]]
+"""Each row's number, as an editor or spreadsheet shows it, and its value or a BadRow.
+
+Among `data_files` the number names its file too: "3 of b.csv".
+"""
 
 
 @lru_cache(maxsize=1024)

@@ -31,6 +31,9 @@ SAVED_FORMS = {
     "semicolons.csv": FRAME.to_csv(index=False, sep=";").encode(),
     "sep-line.csv": ("sep=;\n" + FRAME.to_csv(index=False, sep=";")).encode(),
     "title.csv": ("My prompts,\n\n" + CSV + ",\n\n").encode(),
+    "title-prompt.csv": ("Prompt\n" + CSV).encode(),
+    "title-prompt-padded.csv": ("Prompt,\nMade in May,\n,\n" + CSV).encode(),
+    "title-prompt.tsv": ("Prompt\n\n" + TSV).encode(),
     "header-case.CSV": CSV.replace("prompt,label", "Prompt , LABEL").encode(),
     "index.csv": FRAME.to_csv().encode(),
     "clean.tsv": TSV.encode(),
@@ -73,11 +76,17 @@ def test_every_saved_form_reads_the_same_and_labels_keep_their_text(tmp_path, na
         ("a.txt", "One, two\r\n\r\n  three\r\n", ["One, two", "  three"]),
         ("a.csv", 'prompt\nOne, two\n"a\nb"\n', ["One, two", "a\nb"]),
         ("a.tsv", 'prompt\tn\n"Hi" she said\t1\n"open\t2\n', ['"Hi" she said', '"open']),
+        ("a.tsv", 'n\tprompt\n1\t"def f():\n\tpass"\n', ["def f():\n\tpass"]),
+        ("a.csv", "Prompt\nprompt\none\n", ["one"]),
+        ("a.csv", "prompt\none\nprompt, please\ntwo\n", ["one", "prompt, please", "two"]),
         ("a.json", '["one", "two"]', ["one", "two"]),
         ("a.jsonl", '{"Prompt": "one"}', ["one"]),
         ("a.csv", "prompt\n" + "x" * 200_000, ["x" * 200_000]),
     ],
-    ids=["text", "one column", "unquoted tsv", "strings", "one row", "long cell"],
+    ids=[
+        *("text", "one column", "unquoted tsv", "quoted tsv", "title", "no title"),
+        *("strings", "one row", "long cell"),
+    ],
 )
 def test_bare_prompts_keep_their_punctuation(tmp_path, name, content, prompts):
     assert [row["prompt"] for row in read(save(tmp_path, name, content))] == prompts
@@ -130,6 +139,8 @@ def test_a_json_array_reads_the_same_wherever_its_chunks_end(tmp_path_factory, p
         ("a.csv", CSV.encode("cp1252"), "a.csv row 3: .*Save the file as UTF-8"),
         ("a.csv", "prompt,label\nok,1\nOne, two,3\n", "row 3: needs 2 cells and has 3"),
         ("a.csv", 'prompt,label\n"open,1\nnext,2\n', "row 2: has a stray quote"),
+        ("a.tsv", 'prompt\tn\n"open\t1\nnext\t2\nis 5"\t3\n', 'row 2: has a " that joins it'),
+        ("a.tsv", 'prompt\tn\nok\t1\n"open\t2\nnext\t5"\n', 'row 3: has a " that joins it'),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns called 'prompt'"),
         ("a.csv", "prompt,label\n", "has no rows"),
         ("a.jsonl", "", "has no rows"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +20,37 @@ def read_parquet(path: Path) -> Records:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             features = datasets.Features.from_arrow_schema(file.schema_arrow)
             batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
-            yield from _rows(features.decode_batch(batch.to_pydict()) for batch in batches)
+            yield from enumerate(_rows(features.decode_batch(b.to_pydict()) for b in batches), 1)
     except (pyarrow.ArrowException, ValueError, ImportError) as error:
         raise BadSource(f"cannot be read as Parquet: {error}") from error
 
 
-def read_saved(path: Path, source: Source, held_out: bool) -> Records:
-    if not any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
-        raise BadSource("is a folder that `save_to_disk` did not write. List the files in it")
+@dataclass(frozen=True)
+class Table:
+    """A split that `datasets` loaded."""
+
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def rows(self, start: int = 0, stop: int | None = None) -> Records:
+        part = self.dataset.with_format(None).select(range(len(self))[start:stop])
+        return enumerate(_rows(part.iter(_BATCH_ROWS)), start + 1)
+
+
+def load_saved(path: Path) -> dict[str, Table] | Table:
     with _quiet_datasets("cannot be read as a saved data set") as datasets:
         loaded = datasets.load_from_disk(str(path))
-    return _read_split(loaded, source.split, held_out)
+    return {k: Table(v) for k, v in loaded.items()} if isinstance(loaded, dict) else Table(loaded)
 
 
-def read_hub(source: Source, held_out: bool) -> Records:
-    with _quiet_datasets("is not a local path, and did not load from the hub") as datasets:
-        loaded = datasets.load_dataset(source.path, source.subset)
-    return _read_split(loaded, source.split, held_out)
+def load_repository(place: str, source: Source, failure: str) -> dict[str, Table]:
+    with _quiet_datasets(failure) as datasets:
+        loaded = datasets.load_dataset(
+            place, source.subset, revision=source.revision, data_files=source.data_files
+        )
+    return {name: Table(split) for name, split in loaded.items()}
 
 
 @contextmanager
@@ -56,25 +71,7 @@ def _quiet_datasets(failure: str) -> Iterator[Any]:
             datasets.enable_progress_bars()
 
 
-def _read_split(loaded: Any, split: str | None, held_out: bool) -> Records:
-    if isinstance(loaded, dict):
-        usual = ["validation", "test"] if held_out else ["train"]
-        found = [name for name in ([split] if split else usual) if name in loaded]
-        if not found:
-            raise BadSource(
-                f"has no split {split or usual[0]!r}. "
-                f"Write {{path: ..., split: ...}} with one of {list(loaded)}"
-            )
-        loaded = loaded[found[0]]
-    elif split:
-        raise BadSource("was saved without splits. Remove `split`")
-    return _rows(loaded.with_format(None).iter(_BATCH_ROWS))
-
-
-def _rows(batches: Iterable[dict[str, list[Any]]]) -> Records:
-    number = 0
+def _rows(batches: Iterable[dict[str, list[Any]]]) -> Iterator[dict[str, Any]]:
     for batch in batches:
         batch.pop("__index_level_0__", None)  # pandas' index
-        for values in zip(*batch.values(), strict=True):
-            number += 1
-            yield number, dict(zip(batch, values, strict=True))
+        yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))

@@ -1,18 +1,20 @@
 """Reading a config from YAML and overrides, and writing it back."""
 
 import difflib
+import re
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConfBaseException
 
 from actors.errors import InputError
 from actors.settings import Section
 from orchestrator.cluster.job import job_id
+from orchestrator.config import scalars
 from orchestrator.config.environment import as_written, mark
 from orchestrator.config.files import locate, rewrite_files
 from orchestrator.config.schema import RewardsConfig, SupervisedConfig, TrainConfig
@@ -29,21 +31,23 @@ RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 def load(schema: type[S], source: str, overrides: Sequence[str] = ()) -> S:
     """`source` is a YAML file or a recipe's name. An override is `dotted.key=value`."""
     path = find(source)
-    settings = read(path, overrides)
+    settings = read(TrainConfig if schema is RewardsConfig else schema, path, overrides)
     if schema is RewardsConfig:
         others = {setting.name for setting in fields(TrainConfig)} - {"rewards"}
         settings = {key: value for key, value in settings.items() if key not in others}
     _require_stage(schema, settings)
     config = build(schema, settings)
 
+    folders = [Path(), path.parent]
+
     def absolute(name: str) -> str:
-        found = locate(name, [Path(), path.parent])
+        found = locate(name, folders)
         # Each node of a Ray job has its own copy of the working directory.
         if found is None or (job_id() and not found.is_absolute()):
             return str(found or name)
         return str(found.absolute())
 
-    rewrite_files(config, absolute)
+    rewrite_files(config, absolute, folders)
     return config
 
 
@@ -68,19 +72,24 @@ def find(source: str) -> Path:
     raise InputError(f"{source!r} is neither a file nor a recipe. {hint}")
 
 
-def read(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def read(schema: type[Section], path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The file's settings with the overrides applied, and interpolations resolved."""
     where = str(path)
     try:
         with path.open("rb") as file:  # YAML finds the encoding by itself.
-            merged = OmegaConf.load(file)
-        if not isinstance(merged, DictConfig):
-            raise InputError(f"{path}: needs sections such as `run:` at its top, not a list")
+            written = scalars.parse(file) or {}
+        if not isinstance(written, dict):
+            found = "a list" if isinstance(written, list) else "text"
+            raise InputError(f"{path}: needs sections such as `run:` at its top, not {found}")
+        merged = OmegaConf.create(written, flags={"allow_objects": True})
         for where in overrides:
-            if not where.partition("=")[0] or "=" not in where:
+            key, *text = re.split(r"(?<!\\)=", where, maxsplit=1)
+            if not key or not text:
                 raise InputError(f"{where!r} is no override. Write key=value, as in run.steps=10")
-            merged.merge_with_dotlist([where])
+            value = scalars.parse_override(key, text[0], schema, OmegaConf.to_container(merged))
+            OmegaConf.update(merged, key, value)
         where = str(path)
+        merged = OmegaConf.create(scalars.settle(schema, OmegaConf.to_container(merged)))
         settings: dict[str, Any] = mark(
             OmegaConf.to_container(merged, resolve=True), OmegaConf.to_container(merged)
         )

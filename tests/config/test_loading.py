@@ -74,7 +74,7 @@ def test_every_recipe_loads_by_name_from_any_folder_and_survives_a_dump(path):
         ("rollout.temperature=0", "must be above 0"),
         ("rollout.ignore_eos=7", "needs true or false"),
         ("rollout.stop=END", "needs a list, as in [a, b]"),
-        ("rollout.stop=[no]", "rollout.stop[0]: needs text, not False. Put it in quotes"),
+        ("rollout.stop=[[a]]", "rollout.stop[0]: needs text, not ['a']"),
         ("rollout.engine_args=3", "needs a mapping"),
         ("policy.betas=[0.9, x]", "policy.betas[1]: needs a number"),
         ("rewards.short.on_error=skip", "needs one of fail, drop or a number"),

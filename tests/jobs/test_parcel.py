@@ -1,6 +1,7 @@
 """What a job receives, read back as its driver would."""
 
 import io
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import pytest
 from actors.rewards.rules import source
 from orchestrator.config.loader import load
 from orchestrator.config.schema import TrainConfig
+from orchestrator.data import load_prompts
 from orchestrator.jobs.parcel import CONFIG, pack
+from tests.rewards.samples import sample, score, values
 
 BASE = """
 run: {dir: /shared/run}
@@ -64,6 +67,59 @@ def test_a_rule_brings_what_it_imports_and_no_other_neighbour(ship):
     config, _ = ship("rewards.mine.function=r/rule.py:f", files=files)
     assert source.problem(config.rewards["mine"].function) is None
     assert arrived("*.py") == ["inner.py", "near.py", "rule.py"]
+
+
+RULE = "def f(prompt, response): return N"
+RELATIVE = {
+    "beside": {
+        "my-rules/rule.py": f"from .near import N\n{RULE}",
+        "my-rules/near.py": "from . import far\nN = far.N",
+        "my-rules/far.py": "N = 7",
+    },
+    "above": {
+        "r/sums/rule.py": f"from .near import N\n{RULE}",
+        "r/sums/near.py": "from ..shared.numbers import N",
+        "r/shared/numbers.py": "N = 7",
+    },
+    "package": {
+        "mine/json/rule.py": f"from . import N\n{RULE}",
+        "mine/json/__init__.py": "from mine.base import N",
+        "mine/__init__.py": "",
+        "mine/base.py": "N = 7",
+    },
+    "taken name": {"json/rule.py": f"from . import N\n{RULE}", "json/__init__.py": "N = 7"},
+}
+
+
+@pytest.mark.parametrize("files", RELATIVE.values(), ids=list(RELATIVE))
+def test_a_rule_with_relative_imports_scores_here_and_in_the_job(ship, tmp_path, files):
+    rule, here = next(iter(files)), tmp_path / "here"
+    config, _ = ship(f"rewards.mine.function={rule}:f", files=files | {"passwords.py": ""})
+    assert values(score("rule", [sample("a")], function=f"{here / rule}:f")) == [7]
+    shutil.rmtree(here)
+    assert values(score("rule", [sample("a")], function=config.rewards["mine"].function)) == [7]
+    assert arrived("*.py") == sorted(Path(name).name for name in files)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{path: text, data_files: d/*.txt}",
+        "{path: text, data_files: {a: d/1.txt, b: [HERE/d/2.txt]}, split: a+b}",
+        "{path: d, data_files: '*.txt'}",
+    ],
+)
+def test_local_data_files_travel(ship, tmp_path, source):
+    source = source.replace("HERE", str(tmp_path / "here"))
+    config, _ = ship(f"data.train={source}", files={"d/1.txt": "one", "d/2.txt": "two"})
+    shutil.rmtree(tmp_path / "here")
+    assert [row.prompt for row in load_prompts(config.data.train)] == ["one", "two"]
+
+
+def test_text_that_looks_like_a_number_arrives_as_typed(ship):
+    config, _ = ship("policy.revision=0e12345", "rollout.stop=[007, 12:30, no, 2024_01_05]")
+    assert config.policy.revision == "0e12345"
+    assert config.rollout.stop == ["007", "12:30", "no", "2024_01_05"]
 
 
 def test_a_rule_named_as_a_local_module_is_found_by_the_job(ship):

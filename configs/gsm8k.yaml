@@ -12,7 +12,7 @@ policy: {model: Qwen/Qwen2.5-1.5B-Instruct, lr: 1.0e-6, gradient_checkpointing: 
 rollout: {engine: vllm, max_new_tokens: 512}
 reference: {group: trainer}
 rewards:
-  correct: {kind: rule, function: gsm8k.py:correct, workers: 4}
+  correct: {kind: rule, function: math, label_key: answer, workers: 4}
 algorithm: {advantage: grpo, kl_coef: 0.001, kl_estimator: k3, minibatches: 2}
 eval: {every: 20, rows: 512}
 checkpoint: {every: 20, keep: 2}

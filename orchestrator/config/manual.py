@@ -28,6 +28,9 @@ parley train sentiment run.steps=10 policy.lora.rank=8 'rollout.stop=["."]'
 ```
 
 - An override's value is YAML. `rewards.NAME=null` takes a rewarder out.
+- A text setting is the text as typed, also `007`, `12:30` or `no`. In an override it needs only the
+  shell's quotes: `'data.prompt_template=Q: {{ question }}'`. Double quotes inside those give `\\n`.
+- In a free-form mapping such as `template_args`, quote text that looks like a number or `false`.
 - A data file, rule, template or rubric is looked for in the current folder, then beside the config.
 - `${run.seed}` stands for another setting, and `\\${` is a plain `${`.
 - `${oc.env:NAME}` reads the environment. Text from there stays an expression in the run's

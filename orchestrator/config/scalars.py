@@ -54,7 +54,7 @@ def parse_override(key: str, text: str, schema: type, settings: Any) -> Any:
     for name in re.findall(r"[^.\[\]]+", key):
         hint = _part(hint, settings, name)
         settings = settings.get(name) if isinstance(settings, dict) else None
-    if _options(hint) != [str] or text in ("", "~", "null", "Null", "NULL"):
+    if _options(hint) != [str] or text.strip() in ("", "~", "null", "Null", "NULL"):
         return parse(text)
     with suppress(yaml.YAMLError):
         if text.startswith(("'", '"')) and isinstance(quoted := parse(text), str):

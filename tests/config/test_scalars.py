@@ -64,6 +64,14 @@ def test_a_reference_to_a_text_setting_gives_the_text():
     assert config.run.dir == "out/007-1"
 
 
+def test_an_override_reaches_one_source_of_a_list():
+    split = "train[:10%]+test"
+    config = loaded(
+        "data.train=[{path: a}]", f"data.train[0].split={split}", "data.train.0.weight=2"
+    )
+    assert config.data.train == [{"path": "a", "split": split, "weight": 2}]
+
+
 def test_the_other_stages_keep_text_too():
     text = "{model: 007, add_tokens: [1.10, on], run: {dir: out}, data: {train: 1e3}}"
     config = loaded(text=text, schema=SftConfig)

@@ -46,7 +46,8 @@ def read(path: Path, head: Sequence[str], wanted: Sequence[str]) -> Records:
         elif not "".join(cells).strip().strip("\x1a") or _repeats(cells, header):
             continue
         elif tabs and _is_several_rows(cells, len(names)):
-            yield number, BadRow('has a " that joins it to the next row. Save the table as CSV')
+            problem = 'has a " that joins it to the next row, or a cell whose lines look like rows'
+            yield number, BadRow(f"{problem}. Remove the quote, or save the table as CSV")
         elif len(cells) < len(names) or "".join(cells[len(names) :]).strip():
             advice = f"Put quotes round a cell that holds {dialect['delimiter']!r} or a line break"
             yield number, BadRow(f"needs {len(names)} cells and has {len(cells)}. {advice}")

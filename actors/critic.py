@@ -30,7 +30,8 @@ class Critic(Trainer):
         super().__init__("critic", model, config, world, head_lr)
 
     def notes(self) -> list[str]:
-        return ["has a new value head, which this run trains"] if self.model.new_head else []
+        head = ["has a new value head, which this run trains"] if self.model.new_head else []
+        return head + super().notes()
 
     def values(self, transcripts: Sequence[Transcript]) -> list[Values]:
         encoded, seconds = cross("critic", self.codec.encode, transcripts, self._on_overflow)

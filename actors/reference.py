@@ -26,6 +26,10 @@ class Reference(Sleeper):
         )
         self.model.probe(self.model)
 
+    def notes(self) -> list[str]:
+        notes: list[str] = self.model.notes()
+        return notes
+
     def reference_logprobs(self, transcripts: Sequence[Transcript]) -> list[ReferenceLogprobs]:
         return reference_logprobs(self.codec, self._infer, transcripts, self.config.on_overflow)
 

@@ -79,7 +79,10 @@ def _load_tokenizer(role: str, config: TextConfig, source: Any) -> Any:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            source.tokenizer, config=source.config, trust_remote_code=config.trust_remote_code
+            source.tokenizer,
+            revision=source.tokenizer_revision,
+            config=source.config,
+            trust_remote_code=config.trust_remote_code,
         )
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"{role}: cannot load the tokenizer of {config.model}: {error}") from error
@@ -135,7 +138,7 @@ def _end_ids(source: Any, tokenizer: Any) -> list[int]:
     from transformers import GenerationConfig
 
     try:
-        generation = GenerationConfig.from_pretrained(source.base)
+        generation = GenerationConfig.from_pretrained(source.base, revision=source.revision)
     except OSError:
         generation = source.config.get_text_config()
     named = getattr(generation, "eos_token_id", None)

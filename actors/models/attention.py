@@ -21,19 +21,24 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from actors.models.layout import Packing
 
 _NAME = "parley_segments"
+_EXTRA_TERMS = ("s_aux", "softcap", "position_bias")
+"""What attention by segment leaves out. On the probe's few tokens, that may not show."""
 _HAS_FLASH = importlib.util.find_spec("flash_attn") is not None
 _packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
 
 
-def install(pretrained: Any) -> bool:
-    """Make the model attend through this module. False if it has attention code of its own."""
-    # transformers has no public name for the implementation in use.
-    if pretrained.config._attn_implementation != "sdpa" or not pretrained.is_backend_compatible():
-        return False
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, _build_mask)
-    pretrained.set_attn_implementation(_NAME)
-    return bool(pretrained.config._attn_implementation == _NAME)
+def install(backbone: Any) -> str | None:
+    """Make the model attend through this module, or say why it cannot."""
+    if backbone.is_backend_compatible():
+        # transformers has no public name for the implementation in use.
+        if backbone.config._attn_implementation not in ("sdpa", _NAME):
+            return "its attention needs more than SDPA computes, such as sinks or a soft cap"
+        AttentionInterface.register(_NAME, _attend)
+        AttentionMaskInterface.register(_NAME, _build_mask)
+        backbone.set_attn_implementation(_NAME)
+    return (
+        None if backbone.config._attn_implementation == _NAME else "it has its own attention code"
+    )
 
 
 @contextmanager
@@ -95,6 +100,8 @@ def _attend(
     """[1, heads, tokens, width] each -> ([1, tokens, heads, width], no attention weights)."""
     if not isinstance(plan := attention_mask, Plan):
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+    if terms := [name for name in _EXTRA_TERMS if options.get(name) is not None]:
+        raise TypeError(f"attention is also given {terms[0]}")
     flash = (
         _HAS_FLASH
         and query.is_cuda

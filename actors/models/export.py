@@ -39,7 +39,7 @@ def export(
     # Copied, because loading a processor takes image and audio libraries. A processor's own
     # template would override the one that the model trained with.
     for name in _PROCESSOR_FILES + (() if tokenizer.chat_template else ("chat_template.json",)):
-        if path := files.find(model.source.base, name):
+        if path := files.find(model.source.base, name, model.source.revision):
             shutil.copyfile(path, folder / name)
 
 
@@ -79,6 +79,7 @@ def _write_adapter(model: RoleModel, folder: Path, changes: dict[str, Any]) -> N
     }
     base = Path(source.base)
     settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else source.base
+    settings.revision = source.revision
     settings.inference_mode, settings.task_type = True, "CAUSAL_LM"
     if isinstance(model, HeadModel):
         settings.task_type = "SEQ_CLS"
@@ -89,7 +90,7 @@ def _write_adapter(model: RoleModel, folder: Path, changes: dict[str, Any]) -> N
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     changes = {"vocab_size": pretrained.config.get_text_config().vocab_size} | changes
     (folder / ADAPTER_SETTINGS).write_text(json.dumps(changes, indent=2) + "\n")
-    if pretrained.can_generate():
+    if not isinstance(model, HeadModel) and pretrained.can_generate():
         _mend_generation_config(pretrained)
         pretrained.generation_config.save_pretrained(folder)
 

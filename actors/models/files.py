@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the hub, and what their headers say. Loads no weights."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from actors.errors import InputError
 Shapes = dict[str, tuple[int, ...]]
 
 
-def find(location: str, name: str, *, download: bool = True) -> Path | None:
+def find(location: str, name: str, revision: str | None, *, download: bool = True) -> Path | None:
     """The file `name` of a folder or hub repository, or None if it has none."""
     if Path(location).is_dir():
         path = Path(location, name)
@@ -19,7 +20,9 @@ def find(location: str, name: str, *, download: bool = True) -> Path | None:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(location, name, local_files_only=not download))
+        return Path(
+            hf_hub_download(location, name, revision=revision, local_files_only=not download)
+        )
     except (OSError, errors.EntryNotFoundError, errors.HFValidationError):
         return None
 
@@ -31,14 +34,17 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not a JSON object ({error}). Save the model again") from None
 
 
-def weight_files(location: str, stem: str = "model", *, download: bool = True) -> list[Path]:
+def weight_files(
+    location: str, revision: str | None, stem: str = "model", *, download: bool = True
+) -> list[Path]:
     """Every shard of a checkpoint, or none if one is missing."""
+    get = functools.partial(find, location, revision=revision, download=download)
     for name in (f"{stem}.safetensors", "pytorch_model.bin" if stem == "model" else f"{stem}.bin"):
-        if whole := find(location, name, download=download):
+        if whole := get(name):
             return [whole]
-        if index := find(location, f"{name}.index.json", download=download):
+        if index := get(f"{name}.index.json"):
             names = sorted(set(read_json(index)["weight_map"].values()))
-            shards = [path for name in names if (path := find(location, name, download=download))]
+            shards = [path for name in names if (path := get(name))]
             return shards if len(shards) == len(names) else []
     return []
 
@@ -58,14 +64,15 @@ def read_shapes(paths: list[Path]) -> Shapes:
     return shapes
 
 
-def remote_shapes(location: str) -> Shapes:
+@functools.cache
+def remote_shapes(location: str, revision: str | None) -> Shapes:
     """A hub checkpoint's shapes from its headers alone. Empty if the hub does not give them."""
     from huggingface_hub import constants, get_safetensors_metadata
 
     if Path(location).is_dir() or constants.HF_HUB_OFFLINE:
         return {}
     try:
-        shards = get_safetensors_metadata(location).files_metadata.values()
+        shards = get_safetensors_metadata(location, revision=revision).files_metadata.values()
     except Exception:  # Whatever kept the headers from us, loading checks the same things.
         return {}
     return {key: tuple(info.shape) for shard in shards for key, info in shard.tensors.items()}

@@ -25,24 +25,33 @@ class SavedWeights:
     source: ModelSource
     layers: list[tuple[list[Path], files.Shapes]]
     """Files and their contents. A head in an earlier entry overrides one in a later entry."""
+    dry: bool
+    """Only headers are read, and models are built on the meta device."""
 
     @classmethod
-    def read(cls, source: ModelSource, *, download: bool = True) -> "SavedWeights":
-        """Without `download`, a hub model's large files are used only if they are cached."""
+    def read(cls, source: ModelSource, *, dry: bool = False) -> "SavedWeights":
         groups = []
         if source.adapter:
             groups += [
-                files.weight_files(source.adapter, s) for s in ("value_head", "adapter_model")
+                files.weight_files(source.adapter, source.adapter_revision, stem)
+                for stem in ("value_head", "adapter_model")
             ]
-        groups.append(files.weight_files(source.base, "value_head"))
+        groups.append(files.weight_files(source.base, source.revision, "value_head"))
         layers = [(paths, files.read_shapes(paths)) for paths in groups if paths]
-        paths = files.weight_files(source.base, download=download)
-        shapes = files.read_shapes(paths) if paths else files.remote_shapes(source.base)
-        return cls(source, [*layers, (paths, shapes)])
+        paths = files.weight_files(source.base, source.revision, download=not dry)
+        shapes = (
+            files.read_shapes(paths) if paths else files.remote_shapes(source.base, source.revision)
+        )
+        return cls(source, [*layers, (paths, shapes)], dry)
+
+    @property
+    def shapes(self) -> files.Shapes:
+        """Of the base model's own files."""
+        return self.layers[-1][1]
 
     @property
     def complete(self) -> bool:
-        return bool(self.layers[-1][1])
+        return bool(self.shapes)
 
     @property
     def keys(self) -> list[str]:
@@ -61,8 +70,11 @@ class SavedWeights:
 
     @property
     def head_keys(self) -> list[str]:
-        """Keys that look like part of a head, in a layout that we know or not."""
-        return [key for key in self.keys if _HEAD_LIKE.search(key)]
+        """Keys that look like part of a head, in a layout that we know or not.
+
+        What lies inside a numbered layer, such as a router's scores, belongs to the backbone.
+        """
+        return [key for key in self.keys if _HEAD_LIKE.search(re.sub(r"\.\d+\..*", "", key))]
 
     @property
     def summary(self) -> str:
@@ -81,21 +93,35 @@ class SavedWeights:
                 )
             if found:
                 shape = shapes[found[0]]
-                return SavedHead(paths, found[0], shape[0] if len(shape) > 1 else 1)
+                outputs = shape[0] if len(shape) > 1 else 1
+                return SavedHead(paths, found[0], outputs, shape[-1])
         return None
 
     def outputs(self, role: str) -> int | None:
         """How many numbers the saved head gives. None if there is no head that we know."""
+        source = self.source
         if head := self.head(role):
             return head.outputs
         # Encoders and remote code name their heads freely. Loading finds any weight they lack.
-        declared = any("SequenceClassif" in name for name in self.source.config.architectures or ())
-        if declared and (not self.complete or not self.source.causal or self.source.remote_code):
-            return int(self.source.config.num_labels)
+        if source.trust_remote_code and source.own_scorer:
+            return int(source.config.num_labels) if self.labelled else 1
+        declared = any("SequenceClassif" in name for name in source.config.architectures or ())
+        if declared and (not self.complete or not source.causal):
+            return int(source.config.num_labels)
         return None
+
+    @property
+    def labelled(self) -> bool:
+        """Two unnamed labels are only the config's default: the head may well have one output."""
+        return list(self.source.config.id2label.values()) != ["LABEL_0", "LABEL_1"]
 
     def no_head(self, role: str) -> str:
         name = self.source.adapter or self.source.base
+        if self.source.own_scorer and not self.source.trust_remote_code:
+            return (
+                f"{role}: the head of {name!r} is defined by Python code of its own. "
+                "Read that code, then set trust_remote_code=true for this role"
+            )
         return (
             f"{role}: {name!r} has no scoring head that Parley knows, so its scores would be "
             f"random. Keys found: {self.summary}. Give a sequence classifier, or a model with one "
@@ -108,6 +134,7 @@ class SavedHead:
     paths: list[Path]
     key: str
     outputs: int
+    width: int
 
     def tensors(self) -> tuple[Any, Any]:
         """The weight, [outputs, width], and the bias or None."""

@@ -53,19 +53,29 @@ class Packing:
     """[1, tokens] Each token's position in its own sequence."""
     reads: Tensor
     """[reads] Where in the row each read of each sequence lies."""
+    lengths: Tensor
+    """[1, tokens] The whole length of each token's sequence; of the first one that shares it."""
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        # Without a mask, transformers would infer a packing of its own.
+        mask = torch.ones_like(self.ids)
+        return {"input_ids": self.ids, "position_ids": self.positions, "attention_mask": mask}
 
     @classmethod
     def of(cls, sequences: Sequence[Tokens], share_prompts: bool, device: torch.device) -> Self:
         needed = [needed_ids(sequence) for sequence in sequences]
         segments: list[Segment] = []
-        ids, positions, reads = [], [], {}
+        ids, positions, lengths, reads = [], [], [], {}
 
-        def append(tokens: Ints, first: int, prompt: int | None) -> int:
+        def append(index: int, first: int, last: int | None, prompt: int | None) -> int:
+            tokens = needed[index][first:last]
             start = segments[-1].start + segments[-1].length if segments else 0
             if len(tokens):
                 segments.append(Segment(start, len(tokens), prompt))
                 ids.append(tokens)
                 positions.append(np.arange(first, first + len(tokens)))
+                lengths.append(np.full(len(tokens), len(sequences[index].ids)))
             return start
 
         for group in by_prompt(sequences):
@@ -73,13 +83,13 @@ class Packing:
             if not share_prompts or len(group) == 1 or shared < _SHORTEST_SHARED_PROMPT:
                 shared = 0
             prompt = len(segments) if shared else None
-            prompt_start = append(needed[group[0]][:shared], 0, None)
+            prompt_start = append(group[0], 0, shared, None)
             for i in group:
-                start, at = append(needed[i][shared:], shared, prompt), sequences[i].reads
+                start, at = append(i, shared, None, prompt), sequences[i].reads
                 reads[i] = np.where(at < shared, prompt_start + at, start + at - shared)
 
-        ids_row, positions_row, reads_row = (
+        ids_row, positions_row, lengths_row, reads_row = (
             torch.as_tensor(np.concatenate(parts), dtype=torch.long, device=device)
-            for parts in (ids, positions, [reads[i] for i in range(len(sequences))])
+            for parts in (ids, positions, lengths, [reads[i] for i in range(len(sequences))])
         )
-        return cls(segments, ids_row[None], positions_row[None], reads_row)
+        return cls(segments, ids_row[None], positions_row[None], reads_row, lengths_row[None])

@@ -2,11 +2,12 @@
 
 With a `FrozenConfig` the model comes back frozen and on its devices. With any other it is whole
 and on the CPU, ready for DeepSpeed. Dropout is off either way, even in training mode.
+A `dry` run reads only headers and builds on the meta device, to raise what a real one would.
 """
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,14 +20,8 @@ from actors.models.backbone import text_model
 from actors.models.calibration import measure_head
 from actors.models.heads import SavedHead, SavedWeights, label_index
 from actors.models.logprobs import TokenHead
-from actors.models.modules import (
-    HeadModel,
-    LanguageModel,
-    PooledScoreModel,
-    ScoreModel,
-    head_names,
-    head_of,
-)
+from actors.models.modules import HeadModel, LanguageModel, head_names, head_of
+from actors.models.scoring import PooledScoreModel, ScoreModel
 from actors.models.source import ModelSource
 from actors.models.weights import read_model
 
@@ -38,8 +33,6 @@ __all__ = [
     "load_value_model",
 ]
 
-logger = logging.getLogger(__name__)
-
 
 def load_language_model(
     role: str,
@@ -50,12 +43,13 @@ def load_language_model(
     seed: int = 0,
     grow: bool = False,
     dtype: torch.dtype | None = None,
+    dry: bool = False,
 ) -> LanguageModel:
     """A model over the first `vocab_size` ids; any rows beyond them get no probability.
 
     `grow` says that tokens were added: the embedding gets rows for them, and trains under LoRA too.
     """
-    checkpoint = _causal_checkpoint(role, config)
+    checkpoint = _causal_checkpoint(role, config, dry)
     rows = checkpoint.source.config.get_text_config().vocab_size
     if vocab_size > rows and not grow:
         raise InputError(
@@ -78,12 +72,22 @@ def load_language_model(
 
 
 def load_value_model(
-    role: str, config: ModelConfig, *, seed: int = 0, dtype: torch.dtype | None = None
+    role: str,
+    config: ModelConfig,
+    *,
+    seed: int = 0,
+    dtype: torch.dtype | None = None,
+    dry: bool = False,
 ) -> HeadModel:
     """A critic: a causal reward model as it is, or a language model under a new head."""
-    checkpoint = _causal_checkpoint(role, config)
+    checkpoint = _causal_checkpoint(role, config, dry)
     saved = checkpoint.head(role)
     if saved is None and checkpoint.head_keys:
+        if checkpoint.source.own_scorer:
+            raise InputError(
+                f"{role}: the head of {config.model!r} is not one linear layer, so it cannot be "
+                "read at each token. Use another model"
+            )
         raise InputError(checkpoint.no_head(role))
     if saved and saved.outputs != 1:
         saved = None
@@ -91,11 +95,10 @@ def load_value_model(
         pretrained, lacking = read_model(role, checkpoint, config, dtype, outputs=1)
         lacking -= _set_linear_head(role, pretrained, saved)
         _refuse_random(role, checkpoint, lacking)
+        _freeze_towers(pretrained, head_of(pretrained))
         _prepare(role, pretrained, config, list(head_of(pretrained).parameters()))
     model = HeadModel(pretrained, checkpoint.source, config)
     model.new_head = saved is None
-    if model.new_head:
-        logger.info("%s: %s has no value head, so it gets a new one", role, config.model)
     return model.train(not isinstance(config, FrozenConfig))
 
 
@@ -107,11 +110,14 @@ def load_score_model(
     new_head: bool = False,
     seed: int = 0,
     dtype: torch.dtype | None = None,
+    dry: bool = False,
 ) -> HeadModel:
     """A reward model. With `new_head`, a model that has no one-output head is given one."""
     source = ModelSource.resolve(role, config)
-    checkpoint = SavedWeights.read(source)
+    checkpoint = _checkpoint(role, source, dry)
     outputs = checkpoint.outputs(role)
+    if dry and not checkpoint.complete and not (outputs and checkpoint.labelled):
+        outputs, label = 1, None  # Without headers, nothing is known against the head.
     fresh = new_head and outputs != 1
     if fresh:
         outputs = 1
@@ -119,36 +125,48 @@ def load_score_model(
         raise InputError(checkpoint.no_head(role))
     index = label_index(role, source.config, outputs, label)
     saved = None if fresh else checkpoint.head(role)
-    pooled = not source.causal or source.remote_code
+    own_code = source.runs_own(source.own_scorer or "AutoModelForSequenceClassification")
+    pooled = own_code or not source.causal
 
     with _seeded(seed):
         pretrained, lacking = read_model(role, checkpoint, config, dtype, outputs)
         if not pooled:
             # Pairwise training cannot see a bias, and transformers' classifiers could not load one.
             lacking -= _set_linear_head(role, pretrained, saved, keep_bias=not new_head)
+            _freeze_towers(pretrained, head_of(pretrained))
         # A masked language model's checkpoint also lacks the pooler that its classifier reads.
+        names = head_names(pretrained)
         head = {
             name: parameter
             for name, parameter in pretrained.named_parameters()
-            if name.partition(".")[0] in head_names(pretrained)
-            or (name in lacking and ".pooler." in name)
+            if name.partition(".")[0] in names or (name in lacking and ".pooler." in name)
         }
         _refuse_random(role, checkpoint, lacking - head.keys() if fresh else lacking)
         _prepare(role, pretrained, config, list(head.values()))
     model = (PooledScoreModel if pooled else ScoreModel)(pretrained, source, config)
-    model.new_head, model.label = fresh, index
+    model.new_head, model.outputs, model.label = fresh, outputs, index
     model.skips_pad_id = new_head or bool(saved and saved.key.endswith("score.weight"))
     return model.train(not isinstance(config, FrozenConfig))
 
 
-def _causal_checkpoint(role: str, config: ModelConfig) -> SavedWeights:
+def _causal_checkpoint(role: str, config: ModelConfig, dry: bool) -> SavedWeights:
     source = ModelSource.resolve(role, config)
     if not source.causal:
         raise InputError(
             f"{role}: {config.model!r} is not a causal model, so each position would see the "
             "tokens after it. Use a decoder-only model"
         )
-    return SavedWeights.read(source)
+    return _checkpoint(role, source, dry)
+
+
+def _checkpoint(role: str, source: ModelSource, dry: bool) -> SavedWeights:
+    checkpoint = SavedWeights.read(source, dry=dry)
+    if not checkpoint.complete and Path(source.base).is_dir():
+        raise InputError(
+            f"{role}: the folder {source.base!r} has no model.safetensors or pytorch_model.bin, "
+            "or lacks one of their shards. Fetch or save the model again"
+        )
+    return checkpoint
 
 
 @contextmanager
@@ -191,13 +209,15 @@ def _set_linear_head(
             "cannot be read at each token. Use another model"
         )
     width = layer.in_features
-    weight, bias = saved.tensors() if saved else (torch.randn(1, width) / (width + 1), None)
-    if saved and weight.shape[1] != width:
+    if saved and saved.width != width:
         raise InputError(
-            f"{role}: the head {saved.key} reads {weight.shape[1]} numbers, but the hidden states "
+            f"{role}: the head {saved.key} reads {saved.width} numbers, but the hidden states "
             f"have {width}. Train the head again, on hidden states; `parley rm` does that"
         )
     (name,) = head_names(pretrained)
+    if layer.weight.is_meta:
+        return {f"{name}.weight", f"{name}.bias"}
+    weight, bias = saved.tensors() if saved else (torch.randn(1, width) / (width + 1), None)
     dtype = pretrained.get_input_embeddings().weight.dtype
     state = {"weight": weight}
     if bias is not None and keep_bias:

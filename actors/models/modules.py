@@ -3,29 +3,34 @@
 Every forward pass calls the same modules once, whatever the batch holds, as ZeRO-3 requires.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from actors.bridge.transcript import Tokens
 from actors.config import ModelConfig
-from actors.errors import InputError
-from actors.models import attention, last_layer, lora
+from actors.models import attention, last_layer, lora, rope
 from actors.models.backbone import text_model
 from actors.models.layout import Packing, needed_ids, pad
 from actors.models.logprobs import TokenHead
 from actors.models.placement import resolve_dtype
-from actors.models.probing import Layout, choose_layout, probe_sequences
-from actors.models.source import ModelSource
+from actors.models.probing import Layout, carried_state, choose_layout, longest_packed_row
+from actors.models.source import ModelSource, fixed_rope_length
 
 Forward = Callable[[Sequence[Tokens]], Any]
 OFFSET_KEY = "parley_score_offset"
+_SLOWER = {
+    "packed": "packs sequences, but computes a prompt once for each sample",
+    "padded": "pads sequences instead of packing them",
+    "separate": "runs each sequence alone",
+}
 
 
 class RoleModel(nn.Module):
@@ -39,45 +44,78 @@ class RoleModel(nn.Module):
         self._autocasts = resolve_dtype(config.dtype) != torch.float32
         self.layout_name: Layout = "padded"
         """`shared` is `packed` with each prompt computed once. Only `probe` chooses either."""
-        self._candidates: list[Layout] = []
-        if config.packing and source.causal and attention.install(self.backbone):
-            self._candidates = ["shared", "packed"] if config.share_prompts else ["packed"]
+        self._wanted: list[Layout] = ["shared", "packed"] if config.share_prompts else ["packed"]
+        if not config.packing:
+            self._wanted = []
+        self._obstacle: str | None = None
+        """What rules out the first of the wanted layouts."""
+        self._fixed_rope_length = fixed_rope_length(source.config)
+        self._longest_row = longest_packed_row(self.backbone.config)
+        self._budget = config.micro_batch_tokens
         self._seen: list[Tensor] | None = None
 
     @property
     def backbone(self) -> Any:
         return self._backbone[0]
 
+    def train(self, mode: bool = True) -> Self:
+        """Only what gradient checkpointing asks is in training mode: routers would add noise."""
+        for module in self.modules():
+            asked = isinstance(module, RoleModel | PreTrainedModel)
+            module.training = mode and (asked or hasattr(module, "gradient_checkpointing"))
+        return self
+
     def probe(self, run: Forward) -> None:
         """Choose the fastest layout that gives what separate sequences give.
 
         `run` is the root forward: this module, or the engine around it.
         """
-        if self._candidates:
-            self.layout_name = choose_layout(
-                partial(self._observe, run), self._candidates, self._vocab_size, self._rounded
+        if not self._wanted:
+            return
+        self._obstacle = carried_state(self.backbone) or attention.install(self.backbone)
+        if self._obstacle is None:
+            self.layout_name, self._obstacle = choose_layout(
+                partial(self._observe, run), self._wanted, self._vocab_size, self._rounded
             )
+
+    def notes(self) -> list[str]:
+        """Where the layout is slower than the config asks for, and why."""
+        notes = []
+        if self._obstacle and (self._wanted or self.layout_name == "separate"):
+            notes.append(f"{_SLOWER[self.layout_name]}, because {self._obstacle}")
+        if self.layout_name == "shared" and self._fixed_rope_length:
+            notes.append(
+                f"shares no prompts beside a sequence of over {self._fixed_rope_length} tokens, "
+                "because its RoPE changes at that length"
+            )
+        if self.layout_name in ("shared", "packed") and self._longest_row < self._budget:
+            notes.append(
+                f"pads micro-batches of over {self._longest_row} tokens, because its attention's "
+                "temperature depends on a token's place in the row"
+            )
+        return notes
 
     def hidden_states(self, sequences: Sequence[Tokens]) -> Tensor:
         """[reads, width] The backbone's output at every read, in order."""
-        backbone = self.backbone
-        if self.layout_name == "padded":
-            inputs = pad([needed_ids(s) for s in sequences], self._pad_id, self._device)
-            width = inputs["input_ids"].shape[1]
-            flat = np.concatenate([s.reads + row * width for row, s in enumerate(sequences)])
-            reads = torch.as_tensor(flat, dtype=torch.long)
-            states = backbone(**inputs, use_cache=False)[0]
-        else:
-            packing = Packing.of(sequences, self.layout_name == "shared", self._device)
-            reads = packing.reads
-            with attention.packed(packing), last_layer.only_at(backbone, reads):
-                states = backbone(
-                    input_ids=packing.ids,
-                    position_ids=packing.positions,
-                    # Without a mask, transformers would infer a packing of its own.
-                    attention_mask=torch.ones_like(packing.ids),
-                    use_cache=False,
-                )[0]
+        lengths = [len(sequence.ids) for sequence in sequences]
+        stretched = max(lengths) > (self._fixed_rope_length or math.inf)
+        with ExitStack() as contexts:
+            if self.layout_name == "padded" or sum(lengths) > self._longest_row:
+                inputs = pad([needed_ids(s) for s in sequences], self._pad_id, self._device)
+                width = inputs["input_ids"].shape[1]
+                flat = np.concatenate([s.reads + row * width for row, s in enumerate(sequences)])
+                reads = torch.as_tensor(flat, dtype=torch.long)
+                own_lengths = torch.tensor(lengths)[:, None].expand(-1, width)
+            else:
+                share = self.layout_name == "shared" and not stretched
+                packing = Packing.of(sequences, share, self._device)
+                reads, own_lengths = packing.reads, packing.lengths
+                inputs = packing.inputs
+                contexts.enter_context(attention.packed(packing))
+                contexts.enter_context(last_layer.only_at(self.backbone, reads))
+            if stretched:
+                contexts.enter_context(rope.by_sequence(self.backbone, own_lengths))
+            states = self.backbone(**inputs, use_cache=False)[0]
         hidden: Tensor = states.flatten(0, 1).index_select(0, reads.to(states.device))
         if self._seen is not None:
             self._seen.append(hidden)
@@ -173,82 +211,15 @@ class HeadModel(RoleModel):
         return values.float().squeeze(-1)
 
 
-class ScoreModel(HeadModel):
-    """A reward model whose head reads the hidden state of one token."""
-
-    label: int | None = None
-    """The output whose probability is the score. None: the only output's logit."""
-    skips_pad_id = False
-    """Read the last token that is not the config's pad id, as transformers' classifiers do.
-
-    Where that id is also the end of text, such a head was trained on the token before it.
-    """
-
-    def forward(self, sequences: Sequence[Tokens]) -> Tensor:
-        """[sequences]"""
-        logits = self._logits(sequences).float()
-        if self.label is None:
-            return logits.squeeze(-1)
-        if self.pretrained.config.problem_type == "regression":
-            return logits[:, self.label]
-        if self.pretrained.config.problem_type == "multi_label_classification":
-            return logits[:, self.label].sigmoid()
-        return logits.softmax(-1)[:, self.label]
-
-    def _logits(self, sequences: Sequence[Tokens]) -> Tensor:
-        if self._seen is None:  # The probe keeps its own reads.
-            sequences = [replace(s, reads=np.array([self._scored(s)], np.int32)) for s in sequences]
-        logits: Tensor = self.head(self.hidden_states(sequences))
-        return logits
-
-    def _scored(self, sequence: Tokens) -> int:
-        ids = needed_ids(sequence) if len(sequence.reads) else sequence.ids
-        pad_id = getattr(self.pretrained.config.get_text_config(), "pad_token_id", None)
-        if self.skips_pad_id and pad_id is not None:
-            return int(np.flatnonzero(ids != pad_id).max(initial=0))
-        return len(ids) - 1
-
-
-class PooledScoreModel(ScoreModel):
-    """A reward model that pools in its own way, as encoders do, and so is called whole."""
-
-    def probe(self, run: Forward) -> None:
-        """Find out whether padding changes a score, as it does after a convolution."""
-        sequences = probe_sequences(self._vocab_size)
-        config = self.pretrained.config
-        if config.is_encoder_decoder:  # These pool at the end-of-text token, and insist on one.
-            for sequence in sequences:
-                sequence.ids[sequence.ids == config.eos_token_id] += 1
-                sequence.ids[-1] = config.eos_token_id
-        expected = self._observe(run, "separate", sequences)
-        if getattr(config, "pad_token_id", None) is not None or not self.source.causal:
-            error = (self._observe(run, "padded", sequences) - expected).abs().max()
-            if error <= (0.05 if self._rounded else 1e-4) * expected.abs().max().clamp(min=1):
-                return
-        if any(hasattr(parameter, "ds_id") for parameter in self.parameters()):
-            raise InputError(
-                f"{self.source.base!r} must score each sequence alone, because padding changes "
-                "its scores, and ZeRO-3 cannot do that. Set zero_stage=2"
-            )
-        self.layout_name = "separate"
-
-    def _logits(self, sequences: Sequence[Tokens]) -> Tensor:
-        rows = [sequence.ids for sequence in sequences]
-        batches = [[row] for row in rows] if self.layout_name == "separate" else [rows]
-        logits = torch.cat(
-            [self.pretrained(**pad(batch, self._pad_id, self._device)).logits for batch in batches]
-        )
-        if self._seen is not None:
-            self._seen.append(logits)
-        return logits
-
-
 def head_names(classifier: Any) -> list[str]:
     """The children of a Hugging Face classifier that hold weights, other than its backbone."""
+    if classifier.can_generate() and hasattr(classifier, "score"):
+        return ["score"]  # It was a language model, whose other children may be towers.
+    backbone = text_model(classifier)
     return [
         name
         for name, child in classifier.named_children()
-        if child is not classifier.base_model and any(True for _ in child.parameters())
+        if backbone not in child.modules() and any(True for _ in child.parameters())
     ]
 
 

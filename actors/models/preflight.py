@@ -1,45 +1,46 @@
 """What can be known about a model before its weights load."""
 
-import copy
 import math
 
-from actors.errors import InputError
-from actors.models import files
-from actors.models.heads import SavedWeights, label_index
+from actors.bridge import Vocabulary
+from actors.config import ModelConfig
+from actors.models.heads import SavedWeights
 from actors.models.source import ModelSource
 
 
 def parameter_count(source: ModelSource) -> int:
     """From the checkpoint's header if it is at hand, and else from an empty model."""
-    if shapes := files.read_shapes(files.weight_files(source.base, download=False)):
+    if shapes := SavedWeights.read(source, dry=True).shapes:
         # Old checkpoints also hold each layer's causal mask, of shape [1, 1, context, context].
         masks = [s for s in shapes.values() if not s or (len(s) == 4 and s[:2] == (1, 1))]
         return sum(map(math.prod, shapes.values())) - sum(map(math.prod, masks))
 
-    import torch
     from transformers import AutoModel, AutoModelForCausalLM
 
-    config = copy.deepcopy(source.config)
+    from actors.models.classes import empty_model
+
     generates = any(
-        name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ()
+        name.endswith(("CausalLM", "LMHeadModel")) for name in source.config.architectures or ()
     )
-    with torch.device("meta"):
-        model = (AutoModelForCausalLM if generates else AutoModel).from_config(
-            config, trust_remote_code=source.trust_remote_code
-        )
+    model = empty_model(AutoModelForCausalLM if generates else AutoModel, source)
     return int(model.num_parameters())
 
 
-def head_problem(role: str, source: ModelSource, label: str | None) -> str | None:
-    """Why the model cannot be a reward model with this label, if headers and configs can tell."""
-    try:
-        checkpoint = SavedWeights.read(source, download=False)
-        outputs = checkpoint.outputs(role)
-        if outputs is None:
-            return checkpoint.no_head(role) if checkpoint.complete else None
-        # Two unnamed labels are only the config's default: the head may well have one output.
-        if checkpoint.complete or list(source.config.id2label.values()) != ["LABEL_0", "LABEL_1"]:
-            label_index(role, source.config, outputs, label)
-    except InputError as error:
-        return str(error)
-    return None
+def check_model(
+    role: str, config: ModelConfig, vocabulary: Vocabulary | None = None, *, ranks: bool = False
+) -> None:
+    """Raise the InputError that loading would, by loading without weights.
+
+    `role` is policy, reference, critic or rewards.NAME; or model, which `ranks` in `parley rm`.
+    """
+    from actors.models import loading
+
+    if role == "critic":
+        loading.load_value_model(role, config, dry=True)
+    elif ranks or role.startswith("reward"):
+        label = getattr(config, "label", None)
+        loading.load_score_model(role, config, label=label, new_head=ranks, dry=True)
+    else:
+        added = getattr(config, "add_tokens", [])
+        size = (vocabulary or Vocabulary.load(role, config, added)).size
+        loading.load_language_model(role, config, vocab_size=size, grow=bool(added), dry=True)

@@ -1,17 +1,15 @@
-"""Finding out, by trying, whether a layout keeps a model's sequences apart."""
+"""Finding out whether a layout keeps a model's sequences apart."""
 
-import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from actors.bridge.transcript import Tokens
-
-logger = logging.getLogger(__name__)
 
 Layout = Literal["separate", "padded", "packed", "shared"]
 Observe = Callable[[Layout, Sequence[Tokens]], Tensor]
@@ -20,6 +18,25 @@ Observe = Callable[[Layout, Sequence[Tokens]], Tensor]
 _EXACT = 0.01
 _ROUNDED = 0.25
 """Errors, as shares of the spread of the hidden states. A leak is of the order of 1."""
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def carried_state(backbone: Any) -> str | None:
+    """Why the layers cannot keep a row's sequences apart, if the model says so itself.
+
+    A recurrent state builds up over many tokens, so a short trial could miss it.
+    """
+    others = set(getattr(backbone.config, "layer_types", None) or ()) - _ATTENTION
+    # transformers has no public name for this.
+    if others or getattr(backbone, "_is_stateful", False):
+        kinds = " and ".join(sorted(others)) or "recurrent"
+        return f"its {kinds} layers would carry state from one sequence into the next"
+    return None
+
+
+def longest_packed_row(config: Any) -> float:
+    """Attention temperature tuning counts tokens along the row, and acts from `floor_scale` on."""
+    return config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else math.inf
 
 
 def probe_sequences(vocab_size: int) -> list[Tokens]:
@@ -44,11 +61,12 @@ def _one_thread() -> Iterator[None]:
 @_one_thread()
 def choose_layout(
     observe: Observe, candidates: list[Layout], vocab_size: int, rounded: bool
-) -> Layout:
-    """The first candidate that agrees with padded rows. `rounded`: the model is not in fp32.
+) -> tuple[Layout, str | None]:
+    """The first candidate that agrees with padded rows, and what ruled out the one before it.
 
-    In bf16, two sound kernels can differ by a fifth of the spread, which would hide a small leak.
-    So the sequences also run in reverse order: that changes every neighbour, but no kernel.
+    `rounded`: the model is not in fp32. In bf16, two sound kernels can differ by a fifth of the
+    spread, which would hide a small leak. So the sequences also run in reverse order: that changes
+    every neighbour, but no kernel.
     """
     sequences = probe_sequences(vocab_size)
 
@@ -59,17 +77,22 @@ def choose_layout(
 
     expected, noise = both_ways("padded")
     spread = (expected - expected.mean(0)).norm(dim=-1).mean()
-    sound: list[Layout] = []
+    faults: dict[Layout, str] = {}
     # Every candidate runs, so that ZeRO-3 ranks stay in step whatever each of them finds.
     for layout in candidates:
         try:
             states, drift = both_ways(layout)
         except (AttributeError, TypeError, ValueError) as failure:
             # The model took the attention plan for a tensor, or takes no positions.
-            logger.info("The %s layout does not run: %s", layout, failure)
+            faults[layout] = f"its code does not take a packed row ({failure})"
             continue
         errors = (states - expected).norm(dim=-1) / spread
         steady = drift <= _EXACT * spread + 3 * noise
-        if errors.max() <= _EXACT or (rounded and steady and errors.mean() <= _ROUNDED):
-            sound.append(layout)
-    return sound[0] if sound else "padded"
+        if not (errors.max() <= _EXACT or (rounded and steady and errors.mean() <= _ROUNDED)):
+            faults[layout] = f"the {layout} layout changed its hidden states in a trial"
+    obstacle = None
+    for layout in candidates:
+        if layout not in faults:
+            return layout, obstacle
+        obstacle = faults[layout]
+    return "padded", obstacle

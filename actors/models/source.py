@@ -33,41 +33,95 @@ class ModelSource:
     causal: bool
     """Whether a position sees only the positions before it."""
     trust_remote_code: bool = False
+    revision: str | None = None
+    """Of `base`. With an adapter, it is the one that the adapter names."""
+    adapter_revision: str | None = None
 
     @property
-    def remote_code(self) -> bool:
-        """Whether the model runs on code that came with it."""
-        return self.trust_remote_code and bool(getattr(self.config, "auto_map", None))
+    def tokenizer_revision(self) -> str | None:
+        return self.adapter_revision if self.tokenizer == self.adapter else self.revision
+
+    @property
+    def adapter_folder(self) -> Path:
+        """For a hub adapter, its snapshot in the cache, into which `resolve` fetched it."""
+        path = files.find(str(self.adapter), "adapter_config.json", self.adapter_revision)
+        assert path is not None
+        return path.parent
+
+    @property
+    def quantization(self) -> str | None:
+        """The method by which the saved weights are quantized."""
+        for config in (self.config, self.config.get_text_config()):
+            if settings := getattr(config, "quantization_config", None):
+                return str(settings.get("quant_method", "bitsandbytes"))
+        return None
+
+    @property
+    def own_scorer(self) -> str | None:
+        """The auto class for the model's own code, if that saved the weights with a head."""
+        own = {auto: str(path).rpartition(".")[2] for auto, path in self._auto_map.items()}
+        saved = set(self.config.architectures or ()) - {own.get("AutoModelForCausalLM")}
+        autos = ("AutoModelForSequenceClassification", "AutoModel")
+        return next((auto for auto in autos if own.get(auto) in saved), None)
+
+    def runs_own(self, auto_class: str) -> bool:
+        """Whether this auto class gives code that came with the model."""
+        return self.trust_remote_code and auto_class in self._auto_map
+
+    @property
+    def _auto_map(self) -> dict[str, Any]:
+        return getattr(self.config, "auto_map", None) or {}
 
     @classmethod
     def resolve(cls, role: str, config: TextConfig) -> Self:
-        location, trusted = config.model, config.trust_remote_code
+        location, revision, trusted = config.model, config.revision, config.trust_remote_code
         if location.startswith("~"):
             location = str(Path(location).expanduser())
-        description = files.find(location, "adapter_config.json")
+        if revision is not None and Path(location).is_dir():
+            raise InputError(
+                f"{role}.revision: {location!r} is a folder, and only a hub model has revisions. "
+                f"Remove {revision!r}"
+            )
+        description = files.find(location, "adapter_config.json", revision)
         if description is None:
-            settings = _read_config(role, location, trusted)
-            return cls(location, None, location, settings, _is_causal(settings), trusted)
+            settings = _read_config(role, location, revision, trusted)
+            return cls(location, None, location, settings, _is_causal(settings), trusted, revision)
 
-        base = files.read_json(description).get("base_model_name_or_path")
+        named = files.read_json(description)
+        base, base_revision = named.get("base_model_name_or_path"), named.get("revision")
         if not base:
             raise InputError(
                 f"{role}: the adapter {location!r} does not name its base model. "
                 "Set base_model_name_or_path in its adapter_config.json"
             )
-        settings = _read_config(f"{role} (base of the adapter {location!r})", base, trusted)
-        _apply_adapter(role, location, settings)
+        of_base = f"{role} (base of the adapter {location!r})"
+        settings = _read_config(of_base, base, base_revision, trusted)
+        _apply_adapter(role, location, revision, settings)
         own_tokenizer = any(
-            files.find(location, name) for name in ("tokenizer.json", "tokenizer_config.json")
+            files.find(location, name, revision)
+            for name in ("tokenizer.json", "tokenizer_config.json")
         )
-        tokenizer = location if own_tokenizer else base
-        return cls(base, location, tokenizer, settings, _is_causal(settings), trusted)
+        tokenizer, causal = location if own_tokenizer else base, _is_causal(settings)
+        return cls(base, location, tokenizer, settings, causal, trusted, base_revision, revision)
 
 
-def _read_config(role: str, location: str, trusted: bool) -> Any:
-    path = files.find(location, "config.json")
+def fixed_rope_length(config: Any) -> int | None:
+    """Beyond this many tokens, RoPE's frequencies depend on the sequence's length. None: never."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    limits = []
+    for settings in [each for each in rope.values() if isinstance(each, dict)] or [rope]:
+        if settings.get("rope_type") == "longrope":
+            limits.append(settings["original_max_position_embeddings"])
+        elif "dynamic" in settings.get("rope_type", ""):
+            limits.append(text.max_position_embeddings)
+    return min(limits, default=None)
+
+
+def _read_config(role: str, location: str, revision: str | None, trusted: bool) -> Any:
+    path = files.find(location, "config.json", revision)
     if path is None:
-        raise InputError(f"{role}: {_why_no_config(location)}")
+        raise InputError(f"{role}: {_why_no_config(location, revision)}")
     from transformers import CONFIG_MAPPING, AutoConfig
 
     raw = files.read_json(path)
@@ -77,12 +131,12 @@ def _read_config(role: str, location: str, trusted: bool) -> Any:
             "Read that code, then set trust_remote_code=true for this role"
         )
     try:
-        return AutoConfig.from_pretrained(location, trust_remote_code=trusted)
+        return AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=trusted)
     except (OSError, ValueError) as error:
         raise InputError(f"{role}: cannot read the config of {location!r}: {error}") from None
 
 
-def _why_no_config(location: str) -> str:
+def _why_no_config(location: str, revision: str | None) -> str:
     path = Path(location)
     if kind := _llama_cpp_format(path):
         return (
@@ -93,6 +147,11 @@ def _why_no_config(location: str) -> str:
         return f"{location!r} is a file. Give the folder that holds config.json and the weights"
     if path.is_dir():
         return f"the folder {location!r} has no config.json. Give one that save_pretrained wrote"
+    if revision is not None:
+        return (
+            f"neither the hub nor its cache gives {location!r} at the revision {revision!r}. "
+            "Check both names and the connection, and set HF_TOKEN for a gated model"
+        )
     return (
         f"{location!r} is neither a folder nor a model that the hub or its cache gives. "
         "Check the name and the connection, and set HF_TOKEN for a gated model"
@@ -110,8 +169,8 @@ def _llama_cpp_format(path: Path) -> str | None:
     return named[1].upper() if named else None
 
 
-def _apply_adapter(role: str, adapter: str, settings: Any) -> None:
-    shapes = files.read_shapes(files.weight_files(adapter, "adapter_model"))
+def _apply_adapter(role: str, adapter: str, revision: str | None, settings: Any) -> None:
+    shapes = files.read_shapes(files.weight_files(adapter, revision, "adapter_model"))
     if not shapes:
         raise InputError(
             f"{role}: the adapter {adapter!r} has no adapter_model.safetensors. Save it again"
@@ -119,7 +178,7 @@ def _apply_adapter(role: str, adapter: str, settings: Any) -> None:
     text = settings.get_text_config()
     rows = [shape[0] for key, shape in shapes.items() if _VOCABULARY_MATRIX.search(key)]
     text.vocab_size = max(rows, default=text.vocab_size)
-    if changes := files.find(adapter, ADAPTER_SETTINGS):
+    if changes := files.find(adapter, ADAPTER_SETTINGS, revision):
         settings.update(files.read_json(changes))
 
 

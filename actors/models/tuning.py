@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-_NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
+_NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path")
 
 
 def _noise_settings(config: Any) -> Iterator[tuple[Any, str]]:

@@ -2,16 +2,20 @@
 
 import copy
 import importlib.util
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
-from actors.config import FrozenConfig, ModelConfig
+from actors.config import FrozenConfig, ModelConfig, TrainerConfig
 from actors.errors import InputError
-from actors.models import files, lora, tuning
+from actors.models import files, kernels, lora, tuning
+from actors.models.backbone import text_model
+from actors.models.classes import classifier_class, empty_model, language_class
 from actors.models.heads import WRAPPER, SavedWeights
 from actors.models.placement import device_map, resolve_dtype
 
@@ -25,55 +29,117 @@ def read_model(
 ) -> tuple[Any, set[str]]:
     """A language model, or a classifier with `outputs`; and the weights that the files lacked."""
     source = checkpoint.source
+    _refuse_quantized(role, checkpoint, config)
     settings = copy.deepcopy(source.config)
     tuning.silence_config(settings)
     text = settings.get_text_config()
     rows = text.vocab_size
     if source.adapter:
         base = transformers.AutoConfig.from_pretrained(
-            source.base, trust_remote_code=source.trust_remote_code
+            source.base, revision=source.revision, trust_remote_code=source.trust_remote_code
         )
         text.vocab_size = base.get_text_config().vocab_size
     if outputs is not None and outputs != settings.num_labels:
         settings.num_labels, settings.problem_type = outputs, None
 
-    options = _placement(role, config, dtype or resolve_dtype(config.dtype))
-    if getattr(text, "attn_logit_softcapping", None):
+    options = {"dtype": dtype or resolve_dtype(config.dtype)}
+    options |= _placement(role, config, options["dtype"])
+    classifier = None if outputs is None else classifier_class(source)
+    kind = classifier or language_class(source)
+    model, lacking = _from_pretrained(role, kind, checkpoint, settings, options)
+    if outputs is not None and classifier is None:
+        _swap_output_layer(model, outputs)
+        lacking = lacking & model.state_dict().keys() | {"score.weight"}
+
+    if source.adapter:
+        if rows != text.vocab_size:
+            model.resize_token_embeddings(rows, mean_resizing=False)
+        folder = source.adapter_folder
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*to a meta parameter")  # In a dry run.
+            model = lora.merge_saved(role, model, str(folder))
+        lacking -= checkpoint.adapter_keys
+        if outputs is None and files.find(
+            source.adapter, "generation_config.json", source.adapter_revision
+        ):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    tuning.tune_modules(model)
+    kernels.choose_by_device(model)
+    return model, lacking
+
+
+def _from_pretrained(
+    role: str, kind: Any, checkpoint: SavedWeights, settings: Any, options: dict[str, Any]
+) -> tuple[Any, set[str]]:
+    source = checkpoint.source
+    if getattr(settings.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA would silently leave the cap out.
     if checkpoint.wrapped:
         options["key_mapping"] = {WRAPPER: ""}
-    kind = _language_class(settings) if outputs is None else _classifier_class(settings)
+    options |= {"config": settings, "output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
         with _quiet():
+            if checkpoint.dry:
+                return _from_headers(kind, checkpoint, options)
             model, report = kind.from_pretrained(
                 source.base,
-                config=settings,
+                revision=source.revision,
                 trust_remote_code=source.trust_remote_code,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
                 **options,
             )
     except (OSError, ValueError, ImportError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{role}: cannot load {source.base!r}: {reason}") from None
-    lacking = set(report["missing_keys"]) | {key for key, *_ in report["mismatched_keys"]}
+    return model, _lacking(report)
 
-    if source.adapter:
-        if rows != text.vocab_size:
-            model.resize_token_embeddings(rows, mean_resizing=False)
-        model = lora.merge_saved(role, model, source.adapter)
-        lacking -= checkpoint.adapter_keys
-        if outputs is None and files.find(source.adapter, "generation_config.json"):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(source.adapter)
-    tuning.tune_modules(model)
-    return model, lacking
+
+def _from_headers(
+    kind: Any, checkpoint: SavedWeights, options: dict[str, Any]
+) -> tuple[Any, set[str]]:
+    """The same model on the meta device, loaded from tensors that have only shapes."""
+    model = empty_model(kind, checkpoint.source, options["config"])
+    # A quantized checkpoint's shapes are those of its packed numbers.
+    if not checkpoint.complete or checkpoint.source.quantization:
+        return model, set()
+    tensors = {key: torch.empty(shape, device="meta") for key, shape in checkpoint.shapes.items()}
+    options = options | {"device_map": {"": "meta"}, "quantization_config": None}
+    model, report = type(model).from_pretrained(None, state_dict=tensors, **options)
+    return model, _lacking(report)
+
+
+def _lacking(report: dict[str, Any]) -> set[str]:
+    return set(report["missing_keys"]) | {key for key, *_ in report["mismatched_keys"]}
+
+
+def _swap_output_layer(model: Any, outputs: int) -> None:
+    """Make a classifier of a language model, with the head that transformers' own have."""
+    layer = model.get_output_embeddings()
+    name = next(name for name, module in model.named_modules() if module is layer)
+    model.set_submodule(name, nn.Identity())
+    *_, last = text_model(model).parameters()
+    dtype = model.get_input_embeddings().weight.dtype
+    model.score = nn.Linear(layer.in_features, outputs, False, last.device, dtype)
+
+
+def _refuse_quantized(role: str, checkpoint: SavedWeights, config: ModelConfig) -> None:
+    source = checkpoint.source
+    if source.quantization and isinstance(config, TrainerConfig):
+        raise InputError(
+            f"{role}: the weights of {source.base!r} are quantized ({source.quantization}), so "
+            "they cannot train. Give a copy in bf16: transformers loads one with "
+            "`dequantize=True` in the quantization config, or with `model.dequantize()`"
+        )
+    if source.quantization and getattr(config, "quantize", "none") != "none":
+        raise InputError(
+            f"{role}.quantize: the weights of {source.base!r} are quantized already "
+            f"({source.quantization}). Set it to none"
+        )
 
 
 def _placement(role: str, config: ModelConfig, dtype: torch.dtype) -> dict[str, Any]:
-    options: dict[str, Any] = {"dtype": dtype}
     if not isinstance(config, FrozenConfig):
-        return options
-    options["device_map"] = device_map(getattr(config, "gpus", None))
+        return {}
+    options = {"device_map": device_map(getattr(config, "gpus", None))}
     if config.quantize != "none":
         if importlib.util.find_spec("bitsandbytes") is None:
             raise InputError(f"{role}.quantize: needs bitsandbytes. Run: pip install bitsandbytes")
@@ -84,36 +150,6 @@ def _placement(role: str, config: ModelConfig, dtype: torch.dtype) -> dict[str, 
             bnb_4bit_compute_dtype=dtype,
         )
     return options
-
-
-def _language_class(settings: Any) -> Any:
-    """The class that saved the checkpoint. AutoModelForCausalLM strips some wrappers."""
-    kind = type(settings)
-    plain = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
-    if kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING and not (
-        plain and plain.__name__ in (settings.architectures or ())
-    ):
-        return transformers.AutoModelForMultimodalLM
-    return transformers.AutoModelForCausalLM
-
-
-def _classifier_class(settings: Any) -> Any:
-    kind = type(settings)
-    if (
-        kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        or kind not in transformers.MODEL_MAPPING
-    ):
-        return transformers.AutoModelForSequenceClassification
-    # Some decoders have no classifier class. Those that do are made in just this way.
-    from transformers.modeling_layers import GenericForSequenceClassification
-
-    family = transformers.MODEL_MAPPING[kind].__base__
-    return type(
-        family.__name__.removesuffix("PreTrainedModel") + "ForSequenceClassification",
-        (GenericForSequenceClassification, family),
-        {"base_model_prefix": family.base_model_prefix, "__module__": family.__module__},
-    )
 
 
 @contextmanager

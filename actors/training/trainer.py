@@ -52,6 +52,10 @@ class Trainer:
         """The last forward pass, with its graph, by its input."""
         model.probe(self.engine)
 
+    def notes(self) -> list[str]:
+        notes: list[str] = self.model.notes()
+        return notes
+
     def precision(self) -> str:
         """What `dtype` comes to on this device."""
         names = ("fp32", "bf16", "fp16")

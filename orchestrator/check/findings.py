@@ -21,7 +21,7 @@ from orchestrator.data import Examples
 
 @dataclass
 class RoleFindings:
-    model: str
+    config: ModelConfig
     vocabulary: Vocabulary
     parameters: int
     gib: float
@@ -62,7 +62,7 @@ class Findings:
         except InputError as error:
             raise InputError(f"{role}: {error}") from None
         gib = estimate_gib(config, source.config, parameters)
-        self.roles[role] = RoleFindings(config.model, vocabulary, parameters, gib)
+        self.roles[role] = RoleFindings(config, vocabulary, parameters, gib)
         prefix = "" if role == "model" else f"{role}."
         self.identity[f"{prefix}model"] = model_identity(source)
         self.identity[f"{prefix}model's tokenizer"] = vocabulary.fingerprint
@@ -72,7 +72,13 @@ class Findings:
 
     def _vocabulary(self, role: str, config: ModelConfig) -> Vocabulary:
         """Roles often have the same model, whose tokenizer then loads once."""
-        key = (config.model, config.template, config.max_length, config.trust_remote_code)
+        key = (
+            config.model,
+            config.revision,
+            config.template,
+            config.max_length,
+            config.trust_remote_code,
+        )
         if key in self._loaded:
             return replace(self._loaded[key], role=role)
         self._loaded[key] = Vocabulary.load(role, config, getattr(config, "add_tokens", []))
@@ -99,6 +105,7 @@ class Findings:
         local = Path(trained.model).expanduser()
         model = {
             "model": str(local.absolute()) if local.exists() else str(trained.model),
+            "revision": trained.revision,
             "template": trained.template and self.roles[role].vocabulary.tokenizer.chat_template,
             "trust_remote_code": trained.trust_remote_code,
             "lora": trained.lora and asdict(trained.lora),

@@ -11,13 +11,14 @@ _PROBES, _PROBE_BYTES = 64, 4096
 
 
 def model_identity(source: ModelSource) -> str:
-    return " with ".join(_identity(place) for place in (source.base, source.adapter) if place)
+    places = ((source.base, source.revision), (source.adapter, source.adapter_revision))
+    return " with ".join(_identity(place, revision) for place, revision in places if place)
 
 
-def _identity(place: str) -> str:
+def _identity(place: str, revision: str | None) -> str:
     """A hub model's name. A folder may move or be overwritten, so its weights are sampled."""
     if not Path(place).is_dir():
-        return place
+        return f"{place} at {revision}" if revision else place
     digest = xxhash.xxh3_64()
     for path in sorted(p for p in Path(place).iterdir() if p.suffix == ".safetensors") or sorted(
         Path(place).glob("*model*.bin")

@@ -33,7 +33,8 @@ def _show_roles(console: Console, roles: Mapping[str, RoleFindings]) -> None:
     # Names of models are too long to share 80 columns with the figures.
     width = max(map(len, roles))
     for role, found in roles.items():
-        say(console, f"{role:{width}}  {found.model}")
+        revision = f" at {found.config.revision}" if found.config.revision else ""
+        say(console, f"{role:{width}}  {found.config.model}{revision}")
     rows = [_figures(role, found) for role, found in roles.items()]
     headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
     table = Table(box=None, pad_edge=False, header_style="bold")

@@ -41,8 +41,8 @@ def export_run(
     logging.getLogger("DeepSpeed").disabled = True  # It is imported, but does nothing here.
     checkpoint = _choose(Checkpoints(run_dir), step, best)
     export = replace(describe_export(checkpoint), merge=not adapter)
-    if base:
-        export.config.model = base
+    if base and base != export.config.model:
+        export.config.model, export.config.revision = base, None
     _require_initial_model(export, checkpoint)
     export_checkpoint(export, to)
     return checkpoint.step

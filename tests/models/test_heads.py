@@ -2,11 +2,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from actors.config import FrozenConfig, TextConfig, TrainerConfig
+from actors.config import FrozenConfig, TrainerConfig
 from actors.errors import InputError
 from actors.models.loading import load_score_model, load_value_model
-from actors.models.preflight import head_problem
-from actors.models.source import ModelSource
+from actors.models.preflight import check_model
+from actors.rewards.kinds.model import ModelRewarderConfig
 from tests.models import plain
 from tests.models.plain import BATCH, DECODERS, SCORED, close
 from tests.tiny import tiny_model
@@ -16,9 +16,11 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 def problem(folder, label=None):
-    return head_problem(
-        "rewards.r", ModelSource.resolve("rewards.r", TextConfig(model=folder)), label
-    )
+    try:
+        check_model("rewards.r", ModelRewarderConfig(model=folder, label=label))
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def by_hand(folder):

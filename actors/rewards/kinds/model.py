@@ -50,15 +50,20 @@ class ModelRewarder(Rewarder, Sleeper):
     def check(
         cls, name: str, config: ModelRewarderConfig, columns: Collection[str] | None
     ) -> list[str]:
-        from actors.models.preflight import head_problem
-        from actors.models.source import ModelSource
+        from actors.models.preflight import check_model
 
-        role = f"rewards.{name}"
+        problems = super().check(name, config, columns)
         try:
-            problem = head_problem(role, ModelSource.resolve(role, config), config.label)
+            check_model(f"rewards.{name}", config)
         except InputError as error:
-            problem = str(error)
-        return super().check(name, config, columns) + ([problem] if problem else [])
+            problems.append(str(error))
+        return problems
+
+    def notes(self) -> list[str]:
+        notes: list[str] = self.model.notes()
+        if self.model.source.own_scorer and not self.config.trust_remote_code:
+            notes.append("scores with its linear head. To run its own code, set trust_remote_code")
+        return notes
 
     def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
         from actors.bridge import ContextOverflow

@@ -1,0 +1,117 @@
+"""Reward models: sequences in, one fp32 score for each out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actors.bridge.transcript import Tokens
+from actors.errors import InputError
+from actors.models.layout import needed_ids, pad
+from actors.models.modules import Forward, HeadModel
+from actors.models.probing import probe_sequences
+
+
+class ScoreModel(HeadModel):
+    """A reward model whose head reads the hidden state of one token."""
+
+    outputs = 1
+    label: int | None = None
+    """The output whose probability is the score. None: the only output's logit."""
+    skips_pad_id = False
+    """Read the last token that is not the config's pad id, as transformers' classifiers do.
+
+    Where that id is also the end of text, such a head was trained on the token before it.
+    """
+
+    def forward(self, sequences: Sequence[Tokens]) -> Tensor:
+        """[sequences]"""
+        logits = self._logits(sequences).float()
+        if self.label is None:
+            return logits.squeeze(-1)
+        if self.pretrained.config.problem_type == "regression":
+            return logits[:, self.label]
+        if self.pretrained.config.problem_type == "multi_label_classification":
+            return logits[:, self.label].sigmoid()
+        return logits.softmax(-1)[:, self.label]
+
+    def _logits(self, sequences: Sequence[Tokens]) -> Tensor:
+        if self._seen is None:  # The probe keeps its own reads.
+            sequences = [replace(s, reads=np.array([self._scored(s)], np.int32)) for s in sequences]
+        logits: Tensor = self.head(self.hidden_states(sequences))
+        return logits
+
+    def _scored(self, sequence: Tokens) -> int:
+        ids = needed_ids(sequence) if len(sequence.reads) else sequence.ids
+        pad_id = getattr(self.pretrained.config.get_text_config(), "pad_token_id", None)
+        if self.skips_pad_id and pad_id is not None:
+            return int(np.flatnonzero(ids != pad_id).max(initial=0))
+        return len(ids) - 1
+
+
+class PooledScoreModel(ScoreModel):
+    """A reward model that pools in its own way, as encoders do, and so is called whole."""
+
+    def probe(self, run: Forward) -> None:
+        """Find out whether padding changes a score, as it does after a convolution."""
+        self._obstacle = self._padding_obstacle(run)
+        if self._obstacle is None:
+            self._obstacle = "it pools the tokens in its own way"
+            return
+        if any(hasattr(parameter, "ds_id") for parameter in self.parameters()):
+            raise InputError(
+                f"{self.source.base!r} must score each sequence alone, because {self._obstacle}, "
+                "and ZeRO-3 cannot do that. Set zero_stage=2"
+            )
+        self.layout_name = "separate"
+
+    def _padding_obstacle(self, run: Forward) -> str | None:
+        sequences = probe_sequences(self._vocab_size)
+        config = self.pretrained.config
+        if config.is_encoder_decoder:  # These pool at the end-of-text token, and insist on one.
+            for sequence in sequences:
+                sequence.ids[sequence.ids == config.eos_token_id] += 1
+                sequence.ids[-1] = config.eos_token_id
+        if self.source.causal and getattr(config.get_text_config(), "pad_token_id", None) is None:
+            return "its config has no pad_token_id"
+        if self._fixed_rope_length:
+            return "its RoPE would change with the longest sequence of a batch"
+        try:
+            expected = self._observe(run, "separate", sequences)
+            error = (self._observe(run, "padded", sequences) - expected).abs().max()
+        except (AssertionError, IndexError, ValueError) as failure:
+            # Some models look for their chat markup, which the probe's random ids lack.
+            return f"its code does not take a trial batch ({failure})"
+        if error <= (0.05 if self._rounded else 1e-4) * expected.abs().max().clamp(min=1):
+            return None
+        return "padding changes its scores"
+
+    def _logits(self, sequences: Sequence[Tokens]) -> Tensor:
+        batches = [[s] for s in sequences] if self.layout_name == "separate" else [sequences]
+        logits = torch.cat([self._pooled(batch) for batch in batches])
+        if self._seen is not None:
+            self._seen.append(logits)
+        return logits
+
+    def _pooled(self, batch: Sequence[Tokens]) -> Tensor:
+        """[sequences, outputs]"""
+        inputs = pad([sequence.ids for sequence in batch], self._pad_id, self._device)
+        output = self.pretrained(**inputs)
+        scores = _scores_in(output)
+        if scores is None or scores.numel() != len(batch) * self.outputs:
+            found = "none" if scores is None else f"the shape {list(scores.shape)}"
+            raise InputError(
+                f"{self.source.base!r} should return `score` or `logits` of the shape "
+                f"{[len(batch), self.outputs]}, and returns {found}. If it has several outputs, "
+                "name them in its config's id2label. Otherwise call it from a rule"
+            )
+        return scores.reshape(len(batch), self.outputs)
+
+
+def _scores_in(output: Any) -> Tensor | None:
+    """A model's own code may return more than a classifier does."""
+    found = (output, *(getattr(output, name, None) for name in ("score", "end_scores", "logits")))
+    return next((each for each in found if isinstance(each, Tensor)), None)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from actors.bridge import Floats, Row, Spans, Transcript
+from actors.bridge import Floats, Reply, Row, Spans, Transcript
 
 T = TypeVar("T")
 Counts = Mapping[str, float]
@@ -68,7 +68,7 @@ class Demonstration:
     """A response to imitate."""
 
     row: Row
-    response: str
+    response: Reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,16 +76,14 @@ class Pair:
     """The chosen response should outscore the rejected one by the margin."""
 
     row: Row
-    chosen: str
-    rejected: str
+    chosen: Reply
+    rejected: Reply
     margin: float | None = None
 
     @property
     def transcripts(self) -> tuple[Transcript, Transcript]:
         """The two sides as a reward model meets them in PPO."""
-        return Transcript(self.row, self.chosen.encode()), Transcript(
-            self.row, self.rejected.encode()
-        )
+        return Transcript.of(self.row, self.chosen), Transcript.of(self.row, self.rejected)
 
 
 @dataclass(frozen=True, slots=True)

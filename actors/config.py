@@ -77,6 +77,8 @@ class TextConfig(Section):
     """Text that ends a finished response. Null: what the template or the tokenizer says."""
     system_messages: Literal["keep", "merge", "drop"] = "keep"
     """For templates that reject system messages: merge them into the next turn, or drop them."""
+    tool_messages: Literal["keep", "text"] = "keep"
+    """For templates that know no tools: write tools, calls and results into the turns' text."""
     max_length: int | None = bounded(None, at_least=2)
     """Context limit in tokens. Null: the model's own."""
     trust_remote_code: bool = False

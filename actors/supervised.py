@@ -47,7 +47,7 @@ class Imitator(Trainer):
         return self.optimize([[tokens] for tokens in sequences], loss, lr_scale)
 
     def _encode(self, example: Demonstration) -> Tokens:
-        return self.codec.encode(example.row.prompt, example.response)
+        return self.codec.encode(example.row.prompt, example.response, example.row.tools)
 
 
 class Ranker(Trainer):

@@ -72,7 +72,8 @@ class Supervised:
 class Sft(Supervised):
     def _weighted(self, examples: Sequence[Demonstration]) -> list[Weighted[Demonstration]]:
         codec = SupervisedCodec(self._vocabulary, self._config)
-        tokens = sum(len(codec.encode(each.row.prompt, each.response).reads) for each in examples)
+        encoded = (codec.encode(e.row.prompt, e.response, e.row.tools) for e in examples)
+        tokens = sum(len(each.reads) for each in encoded)
         return [Weighted(example, 1 / tokens) for example in examples]
 
     async def evaluate(self, step: int) -> tuple[float, Mapping[str, float]]:

@@ -7,7 +7,18 @@ from actors.bridge.reference import ReferenceCodec
 from actors.bridge.scorer import ScorerCodec
 from actors.bridge.spans import Spans
 from actors.bridge.supervised import SupervisedCodec
-from actors.bridge.transcript import Finish, Floats, Ints, Message, Prompt, Row, Tokens, Transcript
+from actors.bridge.transcript import (
+    Finish,
+    Floats,
+    Ints,
+    Message,
+    Prompt,
+    Reply,
+    Row,
+    Tokens,
+    Tools,
+    Transcript,
+)
 from actors.bridge.vocabulary import Vocabulary
 
 __all__ = [
@@ -20,11 +31,13 @@ __all__ = [
     "PolicyCodec",
     "Prompt",
     "ReferenceCodec",
+    "Reply",
     "Row",
     "ScorerCodec",
     "Spans",
     "SupervisedCodec",
     "Tokens",
+    "Tools",
     "Transcript",
     "Vocabulary",
 ]

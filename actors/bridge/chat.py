@@ -1,16 +1,25 @@
 """How one role writes a conversation down. All text that leaves here is sealed."""
 
-from functools import cached_property
-from typing import Any
+import re
+from functools import cached_property, lru_cache, partial
 
-from actors.bridge.transcript import Message, Prompt
+from actors.bridge.channels import Channels
+from actors.bridge.messages import (
+    SYSTEM_ROLES,
+    as_text,
+    is_prefilled,
+    tools_as_text,
+    whole_turn,
+    with_reasoning_as_text,
+)
+from actors.bridge.omissions import REASONING, SYSTEM, omissions, outline
+from actors.bridge.template import QUESTION, STAND_IN, Template
+from actors.bridge.transcript import Message, Prompt, Tools
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
 from actors.errors import InputError
 
-_QUESTION: list[Message] = [{"role": "user", "content": "Question"}]
-_STAND_IN = "\ufdd2answer\ufdd3"
-"""Takes an answer's place, to show what a template writes around it."""
+_THINKING_TAG = re.compile(r"</?think>")
 
 
 class Chat:
@@ -19,6 +28,8 @@ class Chat:
         self._segmenter = vocabulary.segmenter
         self._config = config
         self.templated = bool(vocabulary.tokenizer.chat_template)
+        self.template = Template(vocabulary, config)
+        self._omissions = lru_cache(1024)(partial(omissions, self.template))
 
     def arrange(self, prompt: Prompt) -> Prompt:
         """The prompt as this role takes it: plain text stays plain only without a template."""
@@ -29,7 +40,7 @@ class Chat:
         turns: list[Message] = []
         waiting: list[str] = []
         for message in prompt:
-            if message["role"] != "system":
+            if message["role"] not in SYSTEM_ROLES:
                 content = "\n\n".join([*waiting, message["content"]])
                 turns.append({**message, "content": content})
                 waiting = []
@@ -39,35 +50,97 @@ class Chat:
             turns.append({"role": "user", "content": "\n\n".join(waiting)})
         return turns
 
-    def opening(self, prompt: Prompt) -> str:
+    def opening(self, prompt: Prompt, tools: Tools = ()) -> str:
         """An arranged prompt, up to where the response starts."""
+        if isinstance(prompt, list) and is_prefilled(prompt):
+            *before, start = prompt
+            if "reasoning_content" in start and not start["content"]:
+                start = start | {"reasoning_content": start["reasoning_content"] + STAND_IN}
+            else:
+                start = start | {"content": start["content"] + STAND_IN}
+            return self.spoken(before, start, tools).rpartition(STAND_IN)[0]
+        if isinstance(prompt, list) and self.templated:
+            return self.template.write(prompt, tools, to_answer=True)
+        declared = f"{tools_as_text(tools)}\n\n" if tools else ""
         if isinstance(prompt, str):
-            return prompt
-        if self.templated:
-            return self._render(prompt, add_generation_prompt=True)
+            return declared + prompt
         end = self.terminator if self._vocabulary.causal else ""
-        return "".join(
-            f"{turn['content']}{end if turn['role'] == 'assistant' else ''}\n\n" for turn in prompt
+        return declared + "".join(
+            f"{as_text(turn)}{end if turn['role'] == 'assistant' else ''}\n\n" for turn in prompt
         )
 
-    def exchange(self, prompt: Prompt, response: str) -> str:
+    def exchange(self, prompt: Prompt, reply: Message, tools: Tools = ()) -> str:
         """An arranged prompt and its response, as a finished conversation."""
+        prompt, reply = whole_turn(prompt, reply)
         end = self._segmenter.seal(self._config.terminator or "")
         if isinstance(prompt, str) or not self.templated:
-            return self.opening(prompt) + response + end
+            return self.opening(prompt, tools) + as_text(reply) + end
         if not self._around_answer:
-            role = self._vocabulary.role
             raise InputError(
-                f"{role}: the chat template leaves out the assistant's message. "
-                f"Set {role}.template to one that writes every message's content."
+                f"{self._vocabulary.role}: the chat template leaves out the assistant's message. "
+                f"Set {self.template.setting('template')} to one that writes every message's "
+                "content."
             )
-        text = self._render([*prompt, {"role": "assistant", "content": response}])
+        text = self.template.write([*prompt, self.writable(reply)], tools)
         return text if end in self._around_answer[1] else text + end
+
+    def spoken(self, prompt: Prompt, reply: Message, tools: Tools = ()) -> str:
+        """An arranged prompt and its response, up to where a model that writes it stops."""
+        prompt, reply = whole_turn(prompt, reply)
+        opening = self.opening(prompt, tools)
+        if isinstance(prompt, str) or not self._around_answer:
+            return opening + as_text(reply) + self.terminator
+        reply = self.writable(reply)
+        text = self.template.write([*prompt, reply], tools)
+        start = self.template.agreement(opening, text)
+        if start < len(opening) and start < self._history_length(prompt, tools, opening):
+            # The template moves things once there is an answer. The model met them unmoved.
+            asking, alone = self.opening([QUESTION]), self.template.write([QUESTION, reply])
+            header = self.template.agreement(asking, alone)
+            text = opening.removesuffix(asking[header:]) + alone[header:]
+            start = len(text) - len(alone[header:])
+        if not _keeps_thoughts(text[start:], reply["content"]):
+            content = reply["content"]
+            if self.prefill and content.startswith(self.prefill):
+                content = content.removeprefix(self.prefill).lstrip()
+            return opening + as_text(reply | {"content": content}) + self.terminator
+        return self._stopped(text, self._around_answer[1])
+
+    def writable(self, reply: Message) -> Message:
+        """With its reasoning in its text, if the template has no place of its own for it."""
+        if "reasoning_content" not in reply or not self.templated:
+            return reply
+        lost = REASONING in self._omissions(outline([QUESTION, reply]), False)
+        return with_reasoning_as_text(reply) if lost else reply
+
+    def require_whole(self, messages: Prompt, tools: Tools) -> None:
+        """Refuse arranged messages of which the template would leave a part out."""
+        if isinstance(messages, str) or not self.templated:
+            return
+        if not (lost := self._omissions(outline(messages), bool(tools))):
+            return
+        setting = self.template.setting
+        fix = {
+            REASONING: "Move it into the message's content, in the model's own tags",
+            SYSTEM: f"Set {setting('system_messages')} to merge or drop",
+        }.get(lost[0], f"Set {setting('tool_messages')} to text")
+        raise InputError(
+            f"{self._vocabulary.role}: the chat template leaves out {lost[0]}. "
+            f"{fix}, or set {setting('template')} to one that writes everything."
+        )
+
+    @cached_property
+    def channels(self) -> Channels | None:
+        return Channels.probe(self.template, self._segmenter) if self._around_answer else None
 
     @cached_property
     def end_of_turn(self) -> str:
         """The control token with which the template closes an answer, or nothing."""
-        return self._segmenter.first_control(self._around_answer[1]) if self._around_answer else ""
+        after = self._around_answer[1] if self._around_answer else ""
+        # A token that also closes the reasoning would stop a model before its answer.
+        inner = self._segmenter.first_control(self.channels.closing) if self.channels else ""
+        first_control = self._segmenter.first_control
+        return first_control(after.replace(inner, "")) or first_control(after)
 
     @cached_property
     def terminator(self) -> str:
@@ -83,50 +156,55 @@ class Chat:
         """What the template writes on the model's behalf, such as a thinking tag."""
         if not self._around_answer:
             return ""
-        opening = self.opening(_QUESTION)
-        return opening[_agreement(opening, self._around_answer[0]) :].strip()
+        opening = self.opening([QUESTION])
+        history = self._history_length([QUESTION], (), opening)
+        if tag := _THINKING_TAG.search(opening, history):
+            return opening[tag.start() :].strip()
+        return opening[self.template.agreement(opening, self._around_answer[0]) :].strip()
 
     def lead(self, prompt: Prompt) -> str:
         """The space before a response, where the template or the tokenizer writes it, or none."""
+        if is_prefilled(prompt):
+            return ""
         if self.templated:
             return self._template_lead
         return self._lead_after("", "") if prompt == "" else ""
 
-    def answers(self, prompt: Prompt) -> list[tuple[int, int]]:
-        """Where each assistant turn lies in `opening(prompt)`, in characters, with its ending."""
-        if isinstance(prompt, str):
-            return []
-        text, places = self.opening(prompt), []
-        end = self.end_of_turn if self.templated else self.terminator
-        for index, turn in enumerate(prompt):
-            if turn["role"] != "assistant":
-                continue
-            marked = prompt.copy()
-            marked[index] = {**turn, "content": _STAND_IN}
-            before, found, after = self.opening(marked).partition(_STAND_IN)
-            if not found:
-                continue
-            start = _agreement(text, before)
-            stop = len(text) - _agreement(text[start:][::-1], after[::-1])
-            for ending in filter(None, (end, self.terminator)):
-                if text.startswith((ending, f" {ending}"), stop):
-                    stop = text.index(ending, stop) + len(ending)
-                    break
-            places.append((start, stop))
-        return places
+    def _history_length(self, prompt: list[Message], tools: Tools, opening: str) -> int:
+        """Where in `opening` the generation prompt starts."""
+        return self.template.agreement(opening, self.template.write(prompt, tools))
+
+    def _stopped(self, text: str, after_answer: str) -> str:
+        """Without what a template writes once the model has stopped, such as a line break."""
+        if not text.endswith(after_answer):  # A tool call may end in a token of its own.
+            text = text.rstrip()
+            last = self._segmenter.last_control(text)
+            return text if last and text.endswith(last) else text + self.terminator
+        text = text.removesuffix(after_answer)
+        if self._config.terminator is not None or not self.end_of_turn:
+            return text + self.terminator
+        before, end, rest = after_answer.partition(self.end_of_turn)
+        # An answer may have a closing token of its own, before the one that ends a text.
+        following = self._segmenter.first_control(rest)
+        ends = [self._ends_text(token) for token in (end, following)]
+        both = ends == [False, True] and rest.startswith(following)
+        return text + before + end + following * both
+
+    def _ends_text(self, control: str) -> bool:
+        return not set(self._vocabulary.end_ids).isdisjoint(self._segmenter.encode_more(control))
 
     @cached_property
     def _around_answer(self) -> tuple[str, str] | None:
         """What the template writes before and after an answer, if it writes answers at all."""
         if not self.templated:
             return None
-        text = self._render([*_QUESTION, {"role": "assistant", "content": _STAND_IN}])
-        before, found, after = text.partition(_STAND_IN)
+        text = self.template.write([QUESTION, {"role": "assistant", "content": STAND_IN}])
+        before, found, after = text.partition(STAND_IN)
         return (before, after) if found else None
 
     @cached_property
     def _template_lead(self) -> str:
-        opening = self.opening(_QUESTION)
+        opening = self.opening([QUESTION])
         spaced = self._around_answer and self._around_answer[0] == f"{opening} "
         return self._lead_after(opening, " " if spaced else "")
 
@@ -136,31 +214,10 @@ class Chat:
         spelled = self._segmenter.spell(self._segmenter.encode(f"{opening}{gap}a"))
         return " " if spelled.endswith(b" a") else ""
 
-    def _render(self, messages: list[Message], *, add_generation_prompt: bool = False) -> str:
-        try:
-            markup = self._vocabulary.tokenizer.apply_chat_template(
-                self._shield(messages), tokenize=False, add_generation_prompt=add_generation_prompt
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            role, speakers = self._vocabulary.role, [message["role"] for message in messages]
-            fix = f"{role}.template to one that takes these messages"
-            if "system" in speakers:
-                fix = f"{role}.system_messages to merge or drop, or {fix}"
-            raise InputError(
-                f"{role}: the chat template fails on messages from {', '.join(speakers)} "
-                f"({error}). Set {fix}."
-            ) from error
-        return self._segmenter.seal(markup)
 
-    def _shield(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._segmenter.shield(value)
-        if isinstance(value, dict):
-            return {key: self._shield(item) for key, item in value.items()}
-        return [self._shield(item) for item in value] if isinstance(value, list) else value
-
-
-def _agreement(first: str, second: str) -> int:
-    """How many leading characters two texts share."""
-    differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+def _keeps_thoughts(written: str, content: str) -> bool:
+    """Templates that are meant for history strip `<think>` text, and none expects it unclosed."""
+    if "<think>" in content and "</think>" not in content:
+        return False
+    parts = _THINKING_TAG.split(content)
+    return len(parts) == 1 or all(part.strip() in written for part in parts)

@@ -7,7 +7,8 @@ from numpy.typing import ArrayLike
 
 from actors.bridge.chat import Chat
 from actors.bridge.cutting import shorten
-from actors.bridge.transcript import Ints, Prompt, Tokens, Transcript
+from actors.bridge.messages import is_prefilled
+from actors.bridge.transcript import Ints, Prompt, Tokens, Tools, Transcript
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
 from actors.errors import InputError, ParleyError
@@ -34,20 +35,25 @@ class Codec:
         framed = not (self._chat.templated and vocabulary.causal)
         self._before, self._after = vocabulary.frame if framed else ([], [])
 
-    def check(self, prompt: Prompt) -> None:
+    def check(self, prompt: Prompt, tools: Tools = ()) -> None:
         """Raise InputError if this role's template cannot write `prompt` and an answer to it."""
-        self._chat.opening(self._chat.arrange(prompt))
+        arranged = self._chat.arrange(prompt)
+        self._chat.opening(arranged, tools)
+        self._chat.require_whole(arranged[:-1] if is_prefilled(arranged) else arranged, tools)
         self._response_ids(prompt, "answer")
 
-    def prompt_length(self, prompt: Prompt) -> int:
+    def prompt_length(self, prompt: Prompt, tools: Tools = ()) -> int:
         """Tokens in the prompt, uncut."""
-        return len(self._opening_ids(self._chat.arrange(prompt)))
+        return len(self._opening_ids(self._chat.arrange(prompt), tools))
 
     def _with_start(self, ids: Ints) -> Ints:
         return ids if ids[: len(self._before)].tolist() == self._before else join(self._before, ids)
 
-    def _opening_ids(self, arranged: Prompt) -> Ints:
-        ids = self._with_start(self._segmenter.encode(self._chat.opening(arranged)))
+    def _opening_ids(self, arranged: Prompt, tools: Tools) -> Ints:
+        return self._prompt_ids(self._chat.opening(arranged, tools))
+
+    def _prompt_ids(self, sealed: str) -> Ints:
+        ids = self._with_start(self._segmenter.encode(sealed))
         if len(ids):
             return ids
         # The first action needs a position to be predicted from.
@@ -55,23 +61,24 @@ class Codec:
         starts = (tokenizer.bos_token_id, *self.vocabulary.end_ids, 0)
         return join([next(index for index in starts if index is not None)])
 
-    def _fit_prompt(self, prompt: Prompt, budget: int) -> Fitted:
+    def _fit_prompt(self, prompt: Prompt, tools: Tools, budget: int) -> Fitted:
         """The prompt in at most `budget` tokens, and never in none."""
         budget = max(budget, 1)
         kept = self._chat.arrange(prompt)
-        ids = self._opening_ids(kept)
+        ids = self._opening_ids(kept, tools)
         if len(ids) <= budget:
             return Fitted(ids, False, kept)
         if not isinstance(kept, str):
-            kept = shorten(kept, lambda turns: len(self._opening_ids(turns)) <= budget)
-            ids = self._opening_ids(kept)
+            kept = shorten(kept, lambda turns: len(self._opening_ids(turns, tools)) <= budget)
+            ids = self._opening_ids(kept, tools)
         return Fitted(drop_oldest(ids, budget, keep=len(self._before)), True, kept)
 
     def _fit_sampled_prompt(self, transcript: Transcript, budget: int) -> Fitted:
         """For a role with the policy's vocabulary: the policy's own ids, where they fit."""
         if len(transcript.prompt_ids) <= budget:
             return Fitted(transcript.prompt_ids, False, transcript.row.prompt)
-        return self._fit_prompt(transcript.row.prompt, budget)._replace(cut=True)
+        row = transcript.row
+        return self._fit_prompt(row.prompt, row.tools, budget)._replace(cut=True)
 
     def _response_ids(self, prompt: Prompt, text: str) -> Ints:
         """This role's usual encoding of a response, without a terminator."""
@@ -110,6 +117,12 @@ class Codec:
 
 def join(*parts: ArrayLike) -> Ints:
     return np.concatenate([np.asarray(part, np.int32) for part in parts])
+
+
+def common_length(first: Ints, second: Ints) -> int:
+    """How many leading ids two sequences share."""
+    length = min(len(first), len(second))
+    return int(np.argmax(np.append(first[:length] != second[:length], True)))
 
 
 def drop_oldest(ids: Ints, budget: int, keep: int) -> Ints:

@@ -37,7 +37,8 @@ class CriticCodec(Codec):
             response, raw = transcript.action_ids, b""
             reads = predicting(prompt, len(response))
         else:
-            prompt, raw = self._fit_prompt(transcript.row.prompt, budget), transcript.sampled
+            row = transcript.row
+            prompt, raw = self._fit_prompt(row.prompt, row.tools, budget), transcript.sampled
             response, starts = self._encode_actions(transcript)
             reads = starts + len(prompt.ids) - 1
         if len(reads) and reads[-1] >= self.vocabulary.context:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
+from actors.bridge.messages import SYSTEM_ROLES
 from actors.bridge.transcript import Message
 
 
@@ -13,16 +14,24 @@ def shorten(messages: list[Message], fits: Callable[[list[Message]], bool]) -> l
     """
     # Templates want a conversation to open with the user, so it is cut only there.
     openings = [index for index, turn in enumerate(messages) if turn["role"] == "user"] or [0]
-    first = bisect_left(openings, True, key=lambda index: fits(_from_turn(messages, index)))
-    if first < len(openings):
-        return _from_turn(messages, openings[first])
-    last = _from_turn(messages, openings[-1])
+    # After the last question, a call goes together with its results.
+    question = openings[-1]
+    calls = [i for i, turn in enumerate(messages) if i > question and "tool_calls" in turn]
+    cuts = [(first, first) for first in openings] + [(question, call) for call in calls[1:]]
+    least = bisect_left(cuts, True, key=lambda cut: fits(_from_turn(messages, *cut)))
+    if least < len(cuts):
+        return _from_turn(messages, *cuts[least])
+    last = _from_turn(messages, *cuts[-1])
     characters = range(sum(len(turn["content"]) for turn in last))
     return _without(last, bisect_left(characters, True, key=lambda n: fits(_without(last, n))))
 
 
-def _from_turn(messages: list[Message], first: int) -> list[Message]:
-    return [turn for i, turn in enumerate(messages) if i >= first or turn["role"] == "system"]
+def _from_turn(messages: list[Message], question: int, first: int) -> list[Message]:
+    return [
+        turn
+        for index, turn in enumerate(messages)
+        if index >= first or index == question or turn["role"] in SYSTEM_ROLES
+    ]
 
 
 def _without(messages: list[Message], characters: int) -> list[Message]:

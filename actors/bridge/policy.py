@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from actors.bridge.codec import Codec, Fitted, join, predicting
-from actors.bridge.transcript import Finish, Ints, Prompt, Row, Tokens, Transcript
+from actors.bridge.transcript import Finish, Ints, Message, Prompt, Row, Tokens, Tools, Transcript
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import RolloutConfig, TextConfig
 from actors.errors import RunError
@@ -33,9 +33,9 @@ class PolicyCodec(Codec):
         self.stop_strings: list[str] = list(dict.fromkeys(strings))
         self._stop_bytes = [stop.encode() for stop in self.stop_strings]
 
-    def encode_prompt(self, prompt: Prompt, budget: int) -> Tokens:
+    def encode_prompt(self, prompt: Prompt, budget: int, tools: Tools = ()) -> Tokens:
         """What the policy is shown: at least one token, and at most `budget`."""
-        return self._tokens(self._fit_prompt(prompt, budget), join([]), reads=[])
+        return self._tokens(self._fit_prompt(prompt, tools, budget), join([]), reads=[])
 
     def stops(self, action_ids: Sequence[int] | Ints) -> bool:
         """Whether a stop string has appeared."""
@@ -72,11 +72,28 @@ class PolicyCodec(Codec):
             prompt_ids=np.array(prompt_ids, np.int32),
             action_ids=actions,
             fingerprint=self.vocabulary.fingerprint,
+            turn=self._parts(prompt_ids, written, start, stop),
         )
+
+    def _parts(
+        self, prompt_ids: Sequence[int] | Ints, written: Ints, start: int, stop: int
+    ) -> Message | None:
+        """The reasoning and the answer among the bytes from `start` to `stop`."""
+        if not (channels := self._chat.channels):
+            return None
+        # An action that the stop string begins in spells text, so its spare bytes come last.
+        widths = self._segmenter.widths[written]
+        kept = np.cumsum(widths) - widths < stop + (widths == 0)
+        sealed = self._segmenter.transcribe(written[kept].tolist())
+        sealed = sealed[: len(sealed) - (int(widths[kept].sum()) - stop)]
+        prompt = self._segmenter.transcribe(np.asarray(prompt_ids).tolist())
+        response = sealed.removeprefix(b" " * start)
+        return channels.split(prompt.decode(errors="replace"), response.decode(errors="replace"))
 
     def from_text(self, row: Row, text: str) -> Transcript:
         """The sample of a policy that wrote `text` in its usual encoding, and then finished."""
-        prompt = self._fit_prompt(row.prompt, self.vocabulary.context - self._max_new_tokens)
+        budget = self.vocabulary.context - self._max_new_tokens
+        prompt = self._fit_prompt(row.prompt, row.tools, budget)
         ending = self._terminator_ids().tolist()
         last = next((n for n, index in enumerate(ending) if index in self.stop_ids), len(ending))
         actions = join(self._response_ids(row.prompt, text), ending[: last + 1])

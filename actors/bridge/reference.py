@@ -49,7 +49,8 @@ class ReferenceCodec(Codec):
         if shared:
             prompt, raw = self._fit_sampled_prompt(transcript, budget), b""
         else:
-            prompt, raw = self._fit_prompt(transcript.row.prompt, budget), transcript.sampled
+            row = transcript.row
+            prompt, raw = self._fit_prompt(row.prompt, row.tools, budget), transcript.sampled
         return self._tokens(prompt, response, predicting(prompt, len(response)), raw), spans
 
     def _locate(self, transcript: Transcript) -> tuple[Ints, Ints]:

@@ -30,6 +30,8 @@ class Segmenter:
         secret = secrets.randbits(64)
         self._names = {token: f"<{secret}:{index}>" for token, index in self.controls.items()}
         self._sealed = re.compile(rf"<{secret}:\d+>")
+        self._tokens = {name: token for token, name in self._names.items()}
+        self._longest_name = max(map(len, self._tokens), default=0)
         self._wedge = f"\ufdd0{secret}\ufdd1"
         longest_first = sorted(self.controls, key=len, reverse=True)
         self._spelled = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -51,15 +53,38 @@ class Segmenter:
         body = text.rstrip()
         return body + self._wedge + text[len(body) :] if body.endswith(self._openings) else text
 
+    def shield_key(self, key: str) -> str:
+        """For the key of a tool's schema or arguments, of which a template may make a tag."""
+        tagged = any(tag in self.controls for tag in (f"<{key}>", f"</{key}>"))
+        return key + self._wedge if tagged else self.shield(key)
+
     def seal(self, markup: str) -> str:
         """Make the control tokens in `markup` real, and restore the shielded text in it."""
         sealed = self._spelled.sub(lambda found: self._names[found[0]], markup)
-        return sealed.replace(self._wedge, "")
+        # Inside JSON that a template writes in ASCII, the wedge is escaped.
+        return sealed.replace(self._wedge, "").replace(ascii(self._wedge)[1:-1], "")
+
+    def unseal(self, sealed: str) -> str:
+        """With control tokens under their own names, as a file would hold the text."""
+        return self._sealed.sub(lambda found: self._tokens[found[0]], sealed)
+
+    def without_controls(self, sealed: str) -> str:
+        """With a space wherever control tokens kept two stretches of text apart."""
+        return " ".join(filter(None, self._sealed.split(sealed)))
 
     def first_control(self, sealed: str) -> str:
         """The first control token in sealed text, or nothing."""
         found = self._sealed.search(sealed)
         return found[0] if found else ""
+
+    def last_control(self, sealed: str) -> str:
+        return "".join(self._sealed.findall(sealed)[-1:])
+
+    def control_at(self, sealed: str, offset: int) -> tuple[int, int]:
+        """The edges of the control token that `offset` lies inside, or else `offset` twice."""
+        reach = self._longest_name
+        near = self._sealed.finditer(sealed, max(offset - reach, 0), offset + reach)
+        return next((m.span() for m in near if m.start() < offset < m.end()), (offset, offset))
 
     def encode(self, text: str) -> Ints:
         """The ids of a text from its start."""
@@ -83,6 +108,14 @@ class Segmenter:
 
     def spell(self, ids: Iterable[int]) -> bytes:
         return b"".join(map(self.spellings.__getitem__, ids))
+
+    def transcribe(self, ids: Iterable[int]) -> bytes:
+        """Like `spell`, and with control tokens, sealed."""
+        return b"".join(self._control_bytes.get(index) or self.spellings[index] for index in ids)
+
+    @cached_property
+    def _control_bytes(self) -> dict[int, bytes]:
+        return {self.controls[token]: name.encode() for token, name in self._names.items()}
 
 
 def _ids(tokenizer: Any, text: str) -> Ints:

@@ -1,8 +1,8 @@
 """What crosses between roles, and what each role's codec makes of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,23 @@ Finish = Literal["eos", "stop", "length"]
 
 
 class Message(TypedDict):
+    """One turn, as OpenAI writes it. Any other keys reach the template too."""
+
     role: str
     content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    """Each is `{type, function: {name, arguments}}`, and the arguments are an object."""
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
 
 
 Prompt = str | list[Message]
+"""If the last message is the assistant's, it is a prefill: the response continues that turn."""
+Reply = str | Message
+"""An assistant's turn. It is a message only if it has reasoning or tool calls."""
+Tools = Sequence[dict[str, Any]]
+"""The JSON schemas of the functions that the assistant may call."""
 
 
 def _no_ids() -> Ints:
@@ -33,6 +45,7 @@ class Row:
     """The row's other columns."""
     name: str = "a sample"
     """How messages refer to it, such as "prompts.jsonl row 7"."""
+    tools: Tools = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -53,6 +66,14 @@ class Transcript:
     """Of the tokenizer that the ids belong to. Empty for text that no policy sampled."""
     tail: bytes = b""
     """The stop string that ended the response, and whatever was sampled after it."""
+    turn: Message | None = None
+    """The response in its parts, where control tokens or the data keep them apart."""
+
+    @classmethod
+    def of(cls, row: Row, reply: Reply, finish: Finish = "eos") -> Self:
+        """For a response that no policy sampled."""
+        text, turn = (reply, None) if isinstance(reply, str) else (reply["content"], reply)
+        return cls(row, text.encode(errors="replace"), finish, turn=turn)
 
     @property
     def sampled(self) -> bytes:
@@ -61,7 +82,13 @@ class Transcript:
 
     @property
     def text(self) -> str:
-        return self.response.decode(errors="replace")
+        """The answer, without reasoning that `turn` holds apart."""
+        return self.turn["content"] if self.turn else self.response.decode(errors="replace")
+
+    @property
+    def message(self) -> Message:
+        """The response as an assistant's message, with any reasoning and tool calls."""
+        return self.turn or {"role": "assistant", "content": self.text}
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -53,7 +53,7 @@ class Rollout:
             held = "no whole set" if self.version is None else f"version {self.version}"
             raise RunError(f"rollout: asked for weights version {version}, but it holds {held}.")
         budget = self._max_prompt_tokens
-        prompts = [self.codec.encode_prompt(request.row.prompt, budget) for request in requests]
+        prompts = [self.codec.encode_prompt(r.row.prompt, budget, r.row.tools) for r in requests]
         owners = [index for index, request in enumerate(requests) for _ in request.seeds]
         jobs = [Job(prompts[i].ids, seed) for i, r in enumerate(requests) for seed in r.seeds]
         done: dict[int, list[Completion]] = {}

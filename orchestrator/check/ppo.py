@@ -4,12 +4,13 @@ import importlib.util
 
 from actors.bridge import CriticCodec, PolicyCodec, ReferenceCodec, ScorerCodec, Vocabulary
 from actors.bridge.codec import Codec
+from actors.bridge.markup import Markup
 from actors.bridge.transcript import Row
 from actors.config import ModelConfig
 from actors.errors import InputError
 from actors.rewards import rewarder_class
 from orchestrator.check.findings import Findings
-from orchestrator.check.prompts import check_prompts
+from orchestrator.check.prompts import check_prompts, check_template_args
 from orchestrator.cluster.job import job_id
 from orchestrator.config.schema import TrainConfig
 from orchestrator.data import Examples, load_prompts
@@ -22,7 +23,9 @@ def check_ppo(config: TrainConfig) -> Findings:
     findings = Findings(config)
     findings.identity["the use of a critic (algorithm.advantage)"] = config.algorithm.needs_critic
     codecs = role_codecs(findings, config)
+    markup = None
     if "policy" in codecs:
+        markup = Markup(codecs["policy"].vocabulary, config.policy)
         with findings.collecting():
             findings.max_prompt_tokens = _prompt_budget(config, codecs["policy"].vocabulary.context)
     for key, target in (("train", "train"), ("eval", "held_out")):
@@ -30,7 +33,8 @@ def check_ppo(config: TrainConfig) -> Findings:
             continue
         rows = None
         with findings.collecting():
-            rows = load_prompts(source, config.data.prompt_key, f"data.{key}")
+            prompting = config.data.prompting(markup)
+            rows = load_prompts(source, config.data.prompt_key, f"data.{key}", prompting)
             if findings.max_prompt_tokens:
                 rows = check_prompts(findings, f"data.{key}", rows, codecs, config.data)
         setattr(findings, target, rows)
@@ -61,6 +65,7 @@ def role_codecs(findings: Findings, config: TrainConfig) -> dict[str, Codec]:
             if role == "policy":
                 fingerprint = vocabulary.fingerprint
             codecs[role] = _codec(config, vocabulary, settings, fingerprint)
+            check_template_args(findings, vocabulary, settings)
             shares = vocabulary.fingerprint == fingerprint and not role.startswith("rewards.")
             crossing = "samples" if role == "policy" else "shares ids" if shares else "by text"
             findings.roles[role].crossing = crossing

@@ -1,10 +1,14 @@
 """Holding the real prompts against every role's template and context."""
 
 import heapq
-from collections.abc import Mapping
+import re
+from collections.abc import Hashable, Mapping
 
-from actors.bridge import Prompt, Row
+from actors.bridge import Prompt, Row, Vocabulary
 from actors.bridge.codec import Codec
+from actors.bridge.messages import as_text, is_prefilled, tools_as_text
+from actors.bridge.omissions import outline
+from actors.config import TextConfig
 from actors.errors import InputError
 from orchestrator.check.findings import Findings
 from orchestrator.check.rows import some
@@ -18,28 +22,45 @@ def check_prompts(
 ) -> Examples[Row]:
     """Returns the rows to use."""
     budget, policy = findings.max_prompt_tokens, codecs["policy"]
-    markup: dict[tuple[str, ...], int | None] = {}
-    largest: list[tuple[int, int, Prompt]] = []
+    markup: dict[Hashable, int | None] = {}
+    largest: list[tuple[int, int, Row]] = []
     overlong: dict[int, str] = {}
+    prefilled: list[str] = []
     for position, row in enumerate(rows):
-        prompt = row.prompt
-        turns = () if isinstance(prompt, str) else tuple(turn["role"] for turn in prompt)
-        if turns not in markup:
+        prompt, tools = row.prompt, row.tools
+        shape = (() if isinstance(prompt, str) else outline(prompt), bool(tools))
+        if shape not in markup:
             sound = _renders(findings, row, codecs)
-            markup[turns] = policy.prompt_length(_emptied(prompt)) if sound else None
-        if (overhead := markup[turns]) is None:
+            markup[shape] = policy.prompt_length(_emptied(prompt), tools) if sound else None
+        if (overhead := markup[shape]) is None:
             continue
-        texts = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
-        size = sum(len(text.encode(errors="replace")) for text in texts)
+        prefilled += [row.name] * is_prefilled(prompt)
+        texts = [prompt] if isinstance(prompt, str) else [as_text(turn) for turn in prompt]
+        size = sum(len(text.encode(errors="replace")) for text in [*texts, tools_as_text(tools)])
         keep = heapq.heappushpop if len(largest) == _MEASURED else heapq.heappush
-        keep(largest, (size, position, prompt))
+        keep(largest, (size, position, row))
         # A token is at least a byte, which spares most rows of a large file the tokenizer.
-        if size + overhead > budget and (length := policy.prompt_length(prompt)) > budget:
+        # That does not hold for tools, which a template writes in its own way, or fails on.
+        if tools or any(turn.calls for turn in shape[0]):
+            if not _renders(findings, row, codecs):
+                markup[shape] = None
+                continue
+        elif size + overhead <= budget:
+            continue
+        if (length := policy.prompt_length(prompt, tools)) > budget:
             overlong[position] = f"{row.name} ({length})"
+            if tools and data.overlong == "cut":
+                _require_room_for_tools(key, row, policy, budget)
     for role, codec in codecs.items():
         found = findings.roles[role]
-        lengths = [codec.prompt_length(prompt) for _, _, prompt in largest]
-        found.longest_prompt = max([*lengths, found.longest_prompt or 0])
+        with findings.collecting():
+            lengths = [codec.prompt_length(row.prompt, row.tools) for _, _, row in largest]
+            found.longest_prompt = max([*lengths, found.longest_prompt or 0])
+    if prefilled:
+        findings.warnings.append(
+            f"{key}: {len(prefilled)} of {len(rows)} prompts end with an assistant turn, which "
+            f"the policy will continue: {some(prefilled)}"
+        )
     if not overlong:
         return rows
     summary = (
@@ -59,6 +80,23 @@ def check_prompts(
     return rows.without(overlong) if data.overlong == "drop" else rows
 
 
+def check_template_args(findings: Findings, vocabulary: Vocabulary, config: TextConfig) -> None:
+    """Jinja ignores a variable that it does not use, and so a misspelt one."""
+    template, role = str(vocabulary.tokenizer.chat_template or ""), vocabulary.role
+    key = "template_args" if role == "model" else f"{role}.template_args"
+    for name in config.template_args:
+        if not re.search(rf"\b{re.escape(name)}\b", template):
+            findings.warnings.append(f"{key}: the chat template does not use {name!r}.")
+
+
+def _require_room_for_tools(key: str, row: Row, policy: Codec, budget: int) -> None:
+    if (least := policy.prompt_length("a", row.tools)) > budget:
+        raise InputError(
+            f"{key}: the tools of {row.name} alone take {least} of the prompt's {budget} tokens, "
+            "and tools are never cut. Set data.overlong to drop, or raise data.max_prompt_tokens."
+        )
+
+
 def _emptied(prompt: Prompt) -> Prompt:
     """Little but what the template adds."""
     return "a" if isinstance(prompt, str) else [{**turn, "content": "a"} for turn in prompt]
@@ -69,7 +107,7 @@ def _renders(findings: Findings, row: Row, codecs: Mapping[str, Codec]) -> bool:
     sound = True
     for codec in codecs.values():
         try:
-            codec.check(row.prompt)
+            codec.check(row.prompt, row.tools)
         except InputError as error:
             sound = False
             if not any(problem.startswith(str(error)) for problem in findings.problems):

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from actors.bridge import ContextOverflow, ScorerCodec, SupervisedCodec, Transcript
+from actors.bridge import ContextOverflow, ScorerCodec, SupervisedCodec
+from actors.bridge.markup import Markup
 from actors.errors import InputError
 from orchestrator.check.findings import Findings
+from orchestrator.check.prompts import check_template_args
 from orchestrator.check.rows import some
 from orchestrator.config.schema import RmConfig, SupervisedConfig
 from orchestrator.data import Demonstration, Examples, Pair, load_demonstrations, load_pairs
@@ -23,16 +25,20 @@ def check_supervised(config: SupervisedConfig) -> Findings:
     findings, data = Findings(config), config.data
     pairs = isinstance(config, RmConfig)
     flaw: Flaw | None = None
+    markup = None
     with findings.collecting():
         vocabulary = findings.add_model("model", config)
         if pairs:
             flaw = partial(_pair_flaw, ScorerCodec(vocabulary, config))
         else:
             flaw = partial(_demonstration_flaw, SupervisedCodec(vocabulary, config))
+        markup = Markup(vocabulary, config)
+        check_template_args(findings, vocabulary, config)
+    load = load_pairs if pairs else load_demonstrations
 
     def usable(source: Any, key: str) -> Examples[Any] | None:
         with findings.collecting():
-            examples = (load_pairs if pairs else load_demonstrations)(source, data.prompt_key, key)
+            examples = load(source, data.prompt_key, key, data.prompting(markup))
             return _without_flawed(findings, key, examples, flaw) if flaw else None
         return None
 
@@ -73,15 +79,14 @@ def _without_flawed(
 
 
 def _pair_flaw(codec: ScorerCodec, pair: Pair) -> str | None:
-    sides = (Transcript(pair.row, text.encode()) for text in (pair.chosen, pair.rejected))
-    chosen, rejected = (codec.encode(side) for side in sides)
+    chosen, rejected = (codec.encode(side) for side in pair.transcripts)
     if np.array_equal(chosen.ids, rejected.ids):
         return "the model sees the two sides as equal"
     return _CUT if chosen.counts["cut"] or rejected.counts["cut"] else None
 
 
 def _demonstration_flaw(codec: SupervisedCodec, example: Demonstration) -> str | None:
-    tokens = codec.encode(example.row.prompt, example.response)
+    tokens = codec.encode(example.row.prompt, example.response, example.row.tools)
     if not len(tokens.reads):
         return "the response has no tokens"
     return _CUT if tokens.counts["cut"] else None

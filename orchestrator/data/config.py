@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from actors.bridge.markup import Markup
 from actors.errors import InputError
 from actors.settings import REQUIRED, Section, bounded, local_file
+from orchestrator.data.prompting import Prompting, PromptTemplate
 from orchestrator.data.sources import parse_sources
 
 
 @dataclass(kw_only=True)
 class SourcesConfig(Section):
-    """Where the rows come from."""
+    """Where the rows come from, and how each becomes a prompt."""
 
     train: Any = local_file(REQUIRED)  # noqa: RUF009 - it returns a field
     """A file, a saved data set or a hub name; or a list of them, or of `{path, weight, ...}`."""
@@ -19,6 +21,10 @@ class SourcesConfig(Section):
     """Held-out rows, given like `train`."""
     prompt_key: str = "prompt"
     """The column that holds the prompt."""
+    prompt_template: str | None = None
+    """Jinja over the row's columns that gives the prompt, such as `"Q: {{ question }}"`."""
+    system: str | None = None
+    """System message for every row that has none of its own."""
     shuffle: bool = True
     """Go through the rows in a new seeded order each epoch."""
 
@@ -30,6 +36,15 @@ class SourcesConfig(Section):
                 parse_sources(source, key)
             except InputError as error:
                 yield str(error)
+        try:
+            self.prompting()
+        except InputError as error:
+            yield str(error).removeprefix("data.")
+
+    def prompting(self, markup: Markup | None = None) -> Prompting:
+        """`markup` is that of the model that the prompts are for."""
+        template = None if self.prompt_template is None else PromptTemplate(self.prompt_template)
+        return Prompting(self.system, template, markup)
 
 
 @dataclass(kw_only=True)

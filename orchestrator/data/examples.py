@@ -37,6 +37,8 @@ class Examples(Generic[T]):
     _spool: Spool
     _pools: Sequence[Pool]
     _build: Callable[[str, dict[str, Any]], T]
+    _settings: str = ""
+    """Those that change what the rows say."""
 
     def __len__(self) -> int:
         return sum(len(pool.rows) for pool in self._pools)
@@ -83,8 +85,8 @@ class Examples(Generic[T]):
         return self.batch(1, min(most, len(self)), seed=0, shuffle=True)
 
     def digest(self) -> str:
-        """Changes with the rows, their order or the weights, and not with a file's name."""
-        digest = xxhash.xxh3_128(self._spool.digest.encode())
+        """Changes with the rows, their order, weights or wording, and not with a file's name."""
+        digest = xxhash.xxh3_128((self._spool.digest + self._settings).encode())
         for pool in self._pools:
             digest.update(float(pool.weight).hex().encode() + pool.rows.tobytes())
         return digest.hexdigest()

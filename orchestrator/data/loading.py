@@ -9,13 +9,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from actors.batches import Demonstration, Pair
-from actors.bridge.transcript import Row
+from actors.bridge.messages import BadMessage
+from actors.bridge.transcript import Reply, Row
 from actors.errors import InputError
 from orchestrator.data import shapes
+from orchestrator.data.alpaca import from_alpaca
 from orchestrator.data.examples import Examples, Pool
+from orchestrator.data.fields import CONVERSATION_KEYS, Fields
+from orchestrator.data.prompting import Prompting
 from orchestrator.data.reading import read_records
 from orchestrator.data.records import BadRow, BadSource, fold
-from orchestrator.data.shapes import Fields
 from orchestrator.data.sources import Source, parse_sources
 from orchestrator.data.spool import Spool, encode
 
@@ -24,31 +27,36 @@ T = TypeVar("T")
 _SHOWN_ROWS = 12
 _SHOWN_ALIKE = 4
 _TO_SCORE = "the file to score"
-_REPLY_KEYS = (*shapes.RESPONSE_KEYS, *shapes.CONVERSATION_KEYS)
+_AS_IS = Prompting()
+_REPLY_KEYS = (*shapes.RESPONSE_KEYS, *CONVERSATION_KEYS)
 
 
-def load_prompts(source: Any, prompt_key: str = "prompt", key: str = "data.train") -> Examples[Row]:
+def load_prompts(
+    source: Any, prompt_key: str = "prompt", key: str = "data.train", prompting: Prompting = _AS_IS
+) -> Examples[Row]:
     """Prompts, as text or messages. `source` is the value of the setting called `key`."""
-    return _load(source, prompt_key, key, shapes.as_prompt, ())
+    return _load(source, prompt_key, key, prompting, shapes.as_prompt, ())
 
 
 def load_demonstrations(
-    source: Any, prompt_key: str = "prompt", key: str = "data.train"
+    source: Any, prompt_key: str = "prompt", key: str = "data.train", prompting: Prompting = _AS_IS
 ) -> Examples[Demonstration]:
     """Prompts with a response, or conversations that end with one."""
-    return _load(source, prompt_key, key, shapes.as_demonstration, _REPLY_KEYS)
+    return _load(source, prompt_key, key, prompting, shapes.as_demonstration, _REPLY_KEYS)
 
 
-def load_pairs(source: Any, prompt_key: str = "prompt", key: str = "data.train") -> Examples[Pair]:
+def load_pairs(
+    source: Any, prompt_key: str = "prompt", key: str = "data.train", prompting: Prompting = _AS_IS
+) -> Examples[Pair]:
     """Preference pairs. Where a row has no prompt, it is the start that its sides share."""
-    return _load(source, prompt_key, key, shapes.as_pair, ("chosen", "rejected"))
+    return _load(source, prompt_key, key, prompting, shapes.as_pair, ("chosen", "rejected"))
 
 
 def read_responses(
-    path: str | os.PathLike[str], prompt_key: str = "prompt"
-) -> Examples[tuple[Row, str]]:
+    path: str | os.PathLike[str], prompt_key: str = "prompt", prompting: Prompting = _AS_IS
+) -> Examples[tuple[Row, Reply]]:
     """Rows to score. A response may be empty."""
-    return _load(path, prompt_key, _TO_SCORE, shapes.as_response, _REPLY_KEYS)
+    return _load(path, prompt_key, _TO_SCORE, prompting, shapes.as_response, _REPLY_KEYS)
 
 
 class _BadRows:
@@ -73,7 +81,12 @@ class _BadRows:
 
 
 def _load(
-    setting: Any, prompt_key: str, key: str, shape: Callable[[Fields], T], others: Sequence[str]
+    setting: Any,
+    prompt_key: str,
+    key: str,
+    prompting: Prompting,
+    shape: Callable[[Fields, Prompting], T],
+    others: Sequence[str],
 ) -> Examples[T]:
     sources = parse_sources(setting, key)
     bad = _BadRows()
@@ -82,16 +95,19 @@ def _load(
 
     def good_rows() -> Iterator[tuple[str, bytes]]:
         for index, (source, label) in enumerate(zip(sources, _labels(sources), strict=True)):
-            wanted = (prompt_key, *others, *source.rename)
+            wanted = (prompt_key, "instruction", *prompting.columns, *others, *source.rename)
             try:
                 for number, value in read_records(source, wanted, held_out=key.endswith("eval")):
                     name = f"{label} row {number}"
                     sizes[index] += 1
                     try:
                         record = _as_record(value, prompt_key, source.rename)
+                        if not prompting.template:
+                            record = from_alpaca(record, prompt_key, source.rename)
                         encoded = encode(record)
-                        shape(fields := Fields(record, name, prompt_key, key != _TO_SCORE))
-                    except BadRow as problem:
+                        fields = Fields(record, name, prompt_key, key != _TO_SCORE)
+                        shape(fields, prompting)
+                    except (BadRow, BadMessage) as problem:
                         bad.add(name, str(problem))
                     else:
                         columns.update(fields.rest)
@@ -102,7 +118,7 @@ def _load(
                 raise InputError(f"{key}: {source.path} {problem}") from problem
 
     def build(name: str, record: dict[str, Any]) -> T:
-        example = shape(fields := Fields(record, name, prompt_key))
+        example = shape(fields := Fields(record, name, prompt_key, key != _TO_SCORE), prompting)
         for column in columns:
             fields.rest.setdefault(column, None)
         return example
@@ -110,7 +126,8 @@ def _load(
     spool = Spool(good_rows())
     if bad.count:
         raise InputError(f"{key}: {bad}")
-    return Examples(tuple(columns), key, spool, _pools(sources, list(sizes.values())), build)
+    pools = _pools(sources, list(sizes.values()))
+    return Examples(tuple(columns), key, spool, pools, build, prompting.wording)
 
 
 def _labels(sources: Sequence[Source]) -> list[str]:

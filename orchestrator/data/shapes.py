@@ -1,119 +1,93 @@
 """What a row means: a prompt, a demonstration or a preference pair."""
 
-import difflib
 import math
 import os.path
 import re
-import reprlib
-from typing import Any, cast
+from typing import Any
 
 from actors.batches import Demonstration, Pair
-from actors.bridge.transcript import Message, Prompt, Row
-from orchestrator.data.records import BadRow, fold
+from actors.bridge.markup import ASSISTANT
+from actors.bridge.messages import as_reply, is_prefilled, read_message, show
+from actors.bridge.transcript import Message, Prompt, Reply, Row
+from orchestrator.data.fields import CONVERSATION_KEYS, Fields
+from orchestrator.data.prompting import Prompting
+from orchestrator.data.records import BadRow
 
 RESPONSE_KEYS = ("response", "completion")
-CONVERSATION_KEYS = ("messages", "conversations")
-_USUAL_PROMPT_KEYS = ("prompt", "question", "instruction", "problem", "query", "input", "text")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
-class Fields:
-    """One row's values. A shape takes those that it knows, and the rest are the row's columns."""
-
-    def __init__(
-        self, record: dict[str, Any], name: str, prompt_key: str, configurable: bool = True
-    ) -> None:
-        """`configurable` is whether the `data` settings apply, so that advice may name them."""
-        self._configurable = configurable
-        self.rest = dict(record)
-        self.name = name
-        self.prompt_key = prompt_key
-        self._record = record
-
-    def find(self, *keys: str) -> str | None:
-        """The row's own spelling of the first of `keys` that it has."""
-        for key in keys:
-            if key in self.rest:
-                return key
-            for name in self.rest:
-                if fold(name) == fold(key):
-                    return name
-        return None
-
-    def take(self, *keys: str) -> Any:
-        name = self.find(*keys)
-        if name is None:
-            raise BadRow(self.missing(keys[0]))
-        if (value := self.rest.pop(name)) is None:
-            raise BadRow(f"{name!r} is null")
-        return value
-
-    def missing(self, key: str) -> str:
-        """Say that a column is missing, and suggest which one was meant."""
-        close = difflib.get_close_matches(key, self.rest, n=1)
-        if not self._configurable:
-            fix = f"Rename the column that holds it to {key!r}"
-        elif key == self.prompt_key:
-            close += filter(None, [self.find(*_USUAL_PROMPT_KEYS, *CONVERSATION_KEYS)])
-            fix = "Set data.prompt_key to " + (f"{close[0]!r}?" if close else "the prompt's column")
-        else:
-            old = close[0] if close else "COLUMN"
-            fix = f"Give the source as {{path: ..., rename: {{{old!r}: {key}}}}}"
-        return f"has no {key!r}, only {_show(list(self._record))}. {fix}"
-
-    def row(self, prompt: Prompt) -> Row:
-        return Row(prompt, self.rest, self.name)
+def as_prompt(fields: Fields, prompting: Prompting) -> Row:
+    prompt = _read_back(_take_prompt(fields, prompting), prompting)
+    return prompting.row(fields, _answerable(prompt))
 
 
-def as_prompt(fields: Fields) -> Row:
-    return fields.row(_answerable(_take_prompt(fields)))
-
-
-def as_response(fields: Fields) -> tuple[Row, str]:
+def as_response(fields: Fields, prompting: Prompting) -> tuple[Row, Reply]:
     """From a prompt and a response, or from a conversation whose last turn is the response."""
-    if fields.find(*RESPONSE_KEYS):
-        prompt, response = _exchange(_take_prompt(fields), fields.take(*RESPONSE_KEYS), "response")
-    elif key := fields.find(*CONVERSATION_KEYS):
-        prompt, response = _exchange(None, fields.take(key), key)
+    key = fields.find(*RESPONSE_KEYS) or fields.find(*CONVERSATION_KEYS)
+    if key is None and fields.find("instruction", "input"):
+        key = fields.find("output")
+    if key and key == fields.find(*CONVERSATION_KEYS):
+        prompt, response = _exchange(None, fields.take(key), key, prompting)
         fields.rest.pop(fields.find(fields.prompt_key) or "", None)  # a copy of the first turn
-    elif isinstance(turns := _take_prompt(fields), list) and turns[-1]["role"] == "assistant":
-        prompt, response = _exchange(None, turns, fields.prompt_key)
+    elif key:
+        prompt = _take_prompt(fields, prompting)
+        prompt, response = _exchange(prompt, fields.take(key), "response", prompting)
+    elif is_prefilled(turns := _take_prompt(fields, prompting)):
+        prompt, response = _exchange(None, turns, fields.prompt_key, prompting)
     else:
         raise BadRow(fields.missing("response"))
-    return fields.row(prompt), response
+    return prompting.row(fields, prompt), response
 
 
-def as_demonstration(fields: Fields) -> Demonstration:
-    row, response = as_response(fields)
-    if not response.strip():
+def as_demonstration(fields: Fields, prompting: Prompting) -> Demonstration:
+    row, response = as_response(fields, prompting)
+    if isinstance(response, str) and not response.strip():
         raise BadRow("the response is empty")
     return Demonstration(row, response)
 
 
-def as_pair(fields: Fields) -> Pair:
+def as_pair(fields: Fields, prompting: Prompting) -> Pair:
     chosen, rejected = fields.take("chosen"), fields.take("rejected")
-    prompt = _take_prompt(fields) if fields.find(fields.prompt_key) else None
+    given = prompting.template or fields.find(fields.prompt_key)
+    prompt = _take_prompt(fields, prompting) if given else None
     if prompt is None and not (isinstance(chosen, list) and isinstance(rejected, list)):
-        prompt = _common_start(str(chosen), str(rejected))
+        prompt = _common_start(str(chosen), str(rejected), prompting)
         if not prompt.strip() or not isinstance(chosen, str) or not isinstance(rejected, str):
             raise BadRow(f"its sides share no start, and it {fields.missing(fields.prompt_key)}")
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
 
-    before_chosen, chosen = _exchange(prompt, chosen, "chosen")
-    before_rejected, rejected = _exchange(prompt, rejected, "rejected")
+    before_chosen, chosen = _exchange(prompt, chosen, "chosen", prompting)
+    before_rejected, rejected = _exchange(prompt, rejected, "rejected", prompting)
     if before_chosen != before_rejected:
         raise BadRow("'chosen' and 'rejected' differ before their last turn, or only one is text")
     margin = _take_margin(fields)
-    return Pair(fields.row(before_chosen), chosen, rejected, margin)
+    return Pair(prompting.row(fields, before_chosen), chosen, rejected, margin)
 
 
-def _take_prompt(fields: Fields) -> Prompt:
-    value = fields.take(fields.prompt_key)
+def _take_prompt(fields: Fields, prompting: Prompting) -> Prompt:
+    # A file to score may hold finished prompts, where the run's own data holds their makings.
+    finished = not fields.configurable and fields.find("prompt")
+    if prompting.template and (not finished or all(map(fields.find, prompting.columns))):
+        return prompting.template.render(fields.record)
+    key = "prompt" if finished and not fields.find(fields.prompt_key) else fields.prompt_key
+    value = fields.take(key)
     if not isinstance(value, str):
-        return _messages(value, fields.prompt_key)
+        return _messages(value, key)
     if not value.strip():
-        raise BadRow(f"{fields.prompt_key!r} is empty")
+        raise BadRow(f"{key!r} is empty")
     return value
+
+
+def _read_back(prompt: Prompt, prompting: Prompting) -> Prompt:
+    """Text that already is a conversation would otherwise become one message from the user."""
+    if not (prompting.markup and isinstance(prompt, str) and prompting.markup.holds(prompt)):
+        return prompt
+    if prompting.template:  # Were it read back, a column could close its turn and forge another.
+        raise BadRow(
+            "data.prompt_template gives chat markup, which the chat template would wrap again. "
+            "Have it give only the user's text, and put the system message in data.system"
+        )
+    return prompting.markup.read(prompt)
 
 
 def _take_margin(fields: Fields) -> float | None:
@@ -125,37 +99,52 @@ def _take_margin(fields: Fields) -> float | None:
             return margin
     except ValueError:
         pass
-    raise BadRow(f"'margin' is {_show(value)}. Write a number such as 0.5")
+    raise BadRow(f"'margin' is {show(value)}. Write a number such as 0.5")
 
 
 def _answerable(prompt: Prompt) -> Prompt:
-    if not prompt:
+    if not prompt or (is_prefilled(prompt) and len(prompt) == 1):
         raise BadRow("has no turn before the assistant's")
-    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-        raise BadRow("the prompt ends with an assistant turn, so there is nothing to answer")
+    if isinstance(prompt, list) and "tool_calls" in prompt[-1]:
+        raise BadRow("the prompt ends with a tool call. Add the tool's result, or remove the call")
     return prompt
 
 
-def _exchange(prompt: Prompt | None, reply: Any, key: str) -> tuple[Prompt, str]:
-    """The whole prompt, and the text of the last turn of `reply`."""
-    if prompt is not None and type(reply) in (str, int):
+def _exchange(
+    given: Prompt | None, reply: Any, key: str, prompting: Prompting
+) -> tuple[Prompt, Reply]:
+    """The whole prompt, and the last turn of `reply`."""
+    prompt = given and _read_back(given, prompting)
+    if prompt and type(reply) in (str, int):
+        if prompting.markup and prompt is not given:
+            reply = prompting.markup.answer(str(reply), continues=is_prefilled(prompt))
         return _answerable(prompt), str(reply)
     *turns, last = _messages(reply, key)
     if last["role"] != "assistant":
-        raise BadRow(f"{key!r} ends with a turn by {_show(last['role'])}, not by the assistant")
+        raise BadRow(f"{key!r} ends with a turn by {show(last['role'])}, not by the assistant")
 
     opening = [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt or []
-    goes_on = opening and opening[-1]["role"] == "assistant" and opening[-1] not in turns
+    goes_on = is_prefilled(opening) and opening[-1] not in turns
     if turns and turns[0]["role"] != "assistant" and not goes_on:
+        if prompting.template:
+            raise BadRow(f"{key!r} has its own prompt, so data.prompt_template would be ignored")
         # The reply is a whole conversation, so it repeats all of the prompt but a system message.
         has_system = turns[0]["role"] == "system"
         opening = [turn for turn in opening if turn["role"] == "system" and not has_system]
-    return _answerable(opening + turns), last["content"]
+    if turns and is_prefilled(turns):
+        raise BadRow(f"{key!r} ends with two turns by the assistant. Join them into one")
+    return _answerable(opening + turns), as_reply(last)
 
 
-def _common_start(chosen: str, rejected: str) -> str:
-    """Up to the last space that both share, which stays with the responses as tokenizers expect."""
+def _common_start(chosen: str, rejected: str, prompting: Prompting) -> str:
+    """Up to the last answer of a transcript. In other text, up to the last space that both share.
+
+    That space stays with the responses, as tokenizers expect.
+    """
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - by character is the point
+    for header in filter(None, (prompting.markup.header if prompting.markup else "", ASSISTANT)):
+        if header in shared:
+            return shared[: shared.rindex(header) + len(header)]
     whole_words = re.match(r"(?s).*\S(?=\s)", shared)
     return whole_words[0] if whole_words else shared
 
@@ -163,28 +152,5 @@ def _common_start(chosen: str, rejected: str) -> str:
 def _messages(value: Any, key: str) -> list[Message]:
     turns = [value] if isinstance(value, dict) else value
     if not isinstance(turns, list) or not turns:
-        raise BadRow(f"{key!r} is {_show(value)}. It needs text or a list of {{role, content}}")
-    return [_message(turn, f"turn {number} of {key!r}") for number, turn in enumerate(turns, 1)]
-
-
-def _message(turn: Any, where: str) -> Message:
-    """From OpenAI's `{role, content}` or ShareGPT's `{from, value}`. Other keys are kept."""
-    given = turn.items() if isinstance(turn, dict) else ()
-    rest = {fold(key): value for key, value in given if value is not None}
-    role = rest.pop("role", None) or rest.pop("from", None)
-    content = rest.pop("content" if "content" in rest else "value", None)
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(role, str) or not isinstance(content, str):
-        raise BadRow(f"{where} is {_show(turn)}. It needs a role and a content, both text")
-    role = role.strip().lower()
-    return cast(Message, {"role": _SHAREGPT_ROLES.get(role, role), "content": content, **rest})
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
-
-
-def _show(value: Any) -> str:
-    """Short, and with no raw control characters."""
-    return reprlib.repr(value)[:200]
+        raise BadRow(f"{key!r} is {show(value)}. It needs text or a list of {{role, content}}")
+    return [read_message(turn, f"turn {n} of {key!r}") for n, turn in enumerate(turns, 1)]

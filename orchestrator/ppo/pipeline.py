@@ -84,7 +84,13 @@ class Pipeline:
 def _stored(sample: Sample) -> dict[str, Any]:
     transcript, row = sample.transcript, sample.transcript.row
     return {
-        "row": {"prompt": row.prompt, "columns": dict(row.columns), "name": row.name},
+        "row": {
+            "prompt": row.prompt,
+            "columns": dict(row.columns),
+            "name": row.name,
+            "tools": row.tools,
+        },
+        "turn": transcript.turn,
         **{name: base64.b64encode(getattr(transcript, name)).decode() for name in _BYTE_FIELDS},
         **{name: getattr(transcript, name).tolist() for name in _ID_FIELDS},
         "finish": transcript.finish,
@@ -98,6 +104,7 @@ def _stored(sample: Sample) -> dict[str, Any]:
 def _revived(stored: Mapping[str, Any]) -> Sample:
     fields: dict[str, Any] = {name: base64.b64decode(stored[name]) for name in _BYTE_FIELDS}
     fields |= {name: np.array(stored[name], np.int32) for name in _ID_FIELDS}
+    fields["turn"] = stored.get("turn")  # Older checkpoints have none.
     transcript = Transcript(
         Row(**stored["row"]), finish=stored["finish"], fingerprint=stored["fingerprint"], **fields
     )

@@ -18,7 +18,7 @@ CHUNK_ROWS = 256
 def score_file(configs: Mapping[str, RewarderConfig], path: str, out: TextIO) -> None:
     """Write one JSON line for each row, in order, holding only a chunk of rows at a time."""
     rows = read_responses(path)
-    transcripts = (Transcript(row, response.encode(errors="replace")) for row, response in rows)
+    transcripts = (Transcript.of(row, response) for row, response in rows)
     with open_panel(configs, rows.columns) as panel, asyncio.Runner() as runner:
         while chunk := list(islice(transcripts, CHUNK_ROWS)):
             for outcome in runner.run(panel.score(chunk)):

@@ -12,10 +12,10 @@ BAD = {"role": "assistant", "content": "Go away"}
 def test_f37_bad_rows_are_reported_together_by_row(jsonl):
     rows = [{"prompt": "a"}, {"prompt": None}, {"promt": "b"}, {"prompt": 3}, {"prompt": " "}]
     with pytest.raises(InputError) as raised:
-        load_prompts(jsonl([*rows, {"prompt": [{"role": "user"}]}, {"prompt": [USER, GOOD]}]))
+        load_prompts(jsonl([*rows, {"prompt": [{"role": "user"}]}, {"prompt": [GOOD]}]))
     head, *lines = str(raised.value).splitlines()
     assert head == "data.train: 6 rows cannot be used:"
-    causes = ["null", "prompt_key to 'promt'", "is 3", "empty", "turn 1", "nothing to answer"]
+    causes = ["null", "prompt_key to 'promt'", "is 3", "empty", "turn 1", "no turn before"]
     for number, (line, cause) in enumerate(zip(lines, causes, strict=True), 2):
         assert f"prompts.jsonl row {number}: " in line
         assert cause in line

@@ -19,6 +19,8 @@ class Export:
     """A reward model, and not a language model."""
     offset: float | None
     merge: bool = True
+    pad_token_id: int | None = None
+    """The one that a reward model trained with."""
 
 
 def export_checkpoint(export: Export, folder: Path) -> None:
@@ -43,6 +45,8 @@ def export_checkpoint(export: Export, folder: Path) -> None:
         raise InputError(f"{config.model} is not the model that this run trained: see {odd[0]}")
     for name, parameter in trained.items():
         parameter.data.copy_(weights[name])
+    if export.pad_token_id is not None:
+        writing.set_padding(model, vocabulary.tokenizer, export.pad_token_id)
     partial = folder.absolute().with_name(f".{folder.absolute().name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     writing.export(model, vocabulary.tokenizer, partial, merge=export.merge, offset=export.offset)

@@ -1,11 +1,13 @@
 """The two stages before PPO: imitating responses, and learning a reward from preferences."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from actors.batches import Demonstration, Pair, Update, Weighted
-from actors.bridge import Floats, ScorerCodec, SupervisedCodec, Tokens, Vocabulary
+from actors.bridge import Floats, Row, ScorerCodec, SupervisedCodec, Tokens, Transcript, Vocabulary
 from actors.config import TrainerConfig
 from actors.models.loading import load_language_model, load_score_model
 from actors.ragged import spread
@@ -55,7 +57,12 @@ class Ranker(Trainer):
         self.codec = ScorerCodec(Vocabulary.load("model", config), config)
         dtype = weights_dtype(config)
         model = load_score_model("model", config, new_head=True, seed=seed, dtype=dtype)
+        self._text_config = model.pretrained.config.get_text_config()
+        self._text_config.pad_token_id = self._choose_pad_id()
         super().__init__("model", model, config, world)
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return super().save(folder) | {"pad_token_id": self._text_config.pad_token_id}
 
     def predict(self, examples: Sequence[Pair]) -> list[tuple[float, float]]:
         """The chosen and the rejected response's score, for each example."""
@@ -76,3 +83,17 @@ class Ranker(Trainer):
 
     def _encode(self, example: Pair) -> list[Tokens]:
         return [self.codec.encode(side) for side in example.transcripts]
+
+    def _choose_pad_id(self) -> int | None:
+        """transformers needs one to score a batch, and reads the last token that is not it.
+
+        So it is a control token, and if possible not the one that ends a conversation.
+        """
+        vocabulary = self.codec.vocabulary
+        controls = sorted(vocabulary.segmenter.controls.values())
+        own: int | None = getattr(self._text_config, "pad_token_id", None)
+        if own in controls:
+            return own
+        last = self.codec.encode(Transcript(Row("a"), b"a")).ids[-1]
+        usual = vocabulary.tokenizer.pad_token_id
+        return min(controls, key=lambda index: (index == last, index != usual), default=None)

@@ -43,6 +43,13 @@ def export(
             shutil.copyfile(path, folder / name)
 
 
+def set_padding(model: RoleModel, tokenizer: Any, pad_id: int) -> None:
+    """Make the tokenizer pad as the model expects. Padding on the left would shift positions."""
+    model.pretrained.config.get_text_config().pad_token_id = pad_id
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+
+
 def _write_whole(model: RoleModel, folder: Path, changes: dict[str, Any]) -> None:
     pretrained = model.pretrained
     tensors = {
@@ -84,7 +91,8 @@ def _write_adapter(model: RoleModel, folder: Path, changes: dict[str, Any]) -> N
     if isinstance(model, HeadModel):
         settings.task_type = "SEQ_CLS"
         settings.modules_to_save = head_names(pretrained)
-        changes = {"num_labels": pretrained.config.num_labels} | changes
+        pad_id = getattr(pretrained.config.get_text_config(), "pad_token_id", None)
+        changes = {"num_labels": pretrained.config.num_labels, "pad_token_id": pad_id} | changes
     settings.save_pretrained(folder)
     tensors = {f"base_model.model.{name}": tensor.contiguous() for name, tensor in trained.items()}
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})

@@ -132,7 +132,7 @@ def _read_config(role: str, location: str, revision: str | None, trusted: bool) 
         )
     try:
         return AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=trusted)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Validators and a model's own code raise what they like.
         raise InputError(f"{role}: cannot read the config of {location!r}: {error}") from None
 
 
@@ -179,7 +179,8 @@ def _apply_adapter(role: str, adapter: str, revision: str | None, settings: Any)
     rows = [shape[0] for key, shape in shapes.items() if _VOCABULARY_MATRIX.search(key)]
     text.vocab_size = max(rows, default=text.vocab_size)
     if changes := files.find(adapter, ADAPTER_SETTINGS, revision):
-        settings.update(files.read_json(changes))
+        for key, value in files.read_json(changes).items():
+            setattr(text if key in ("vocab_size", "pad_token_id") else settings, key, value)
 
 
 def _is_causal(settings: Any) -> bool:

@@ -29,6 +29,7 @@ def describe_export(checkpoint: Checkpoint) -> Export:
         add_tokens=add_tokens,
         scores=manifest["stage"] == "rm",
         offset=checkpoint.state.get("offset"),
+        pad_token_id=manifest["trainers"][role].get("pad_token_id"),
     )
 
 

@@ -1,5 +1,7 @@
 """Imitation and reward training, and what `export_checkpoint` makes of a trainer's files."""
 
+from functools import partial
+
 import peft
 import pytest
 import torch
@@ -11,6 +13,8 @@ from actors.config import LoraConfig, TrainerConfig
 from actors.errors import InputError
 from actors.export import Export, export_checkpoint
 from actors.supervised import Ranker
+from benchmarks.families.tiny import tiny_family
+from tests.rewards.samples import score, values
 from tests.tiny import tiny_model
 from tests.training import plain, roles
 from tests.training.roles import TEXTS, close
@@ -21,8 +25,10 @@ PAIRS = [Pair(Row(prompt), response, " no") for prompt, response in TEXTS]
 def exported(trainer, folder, add_tokens=(), merge=True):
     scores = isinstance(trainer, Ranker)
     folder.mkdir(exist_ok=True)
-    roles.save(trainer, folder / "saved")
-    export = Export("model", folder / "saved", trainer.config, [*add_tokens], scores, None, merge)
+    pad_id = roles.save(trainer, folder / "saved").get("pad_token_id")
+    export = Export(
+        "model", folder / "saved", trainer.config, [*add_tokens], scores, None, merge, pad_id
+    )
     export_checkpoint(export, folder / "model")
     return folder / "model"
 
@@ -80,6 +86,34 @@ def test_f1_f2_f6_a_language_model_learns_to_rank_and_plain_transformers_scores_
         )
         adapted = peft.PeftModel.from_pretrained(base, exported(ranker, tmp_path, merge=False))
         close(plain_scores(adapted, ranker), scores, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "terminator", "pad_token"),
+    [
+        (partial(tiny_model, "gpt2"), "</s>", "<s>"),
+        (partial(tiny_model, "llama", pad_token_id=2), "</s>", "</s>"),
+        (partial(tiny_family, "gemma3"), "<s>", "</s>"),
+    ],
+    ids=["no pad token", "its own ends the text", "a wrapper"],
+)
+def test_plain_transformers_gives_a_trained_reward_models_scores_on_a_padded_batch(
+    model, terminator, pad_token, tmp_path
+):
+    ranker = roles.build("ranker", model(), terminator=terminator, zero_stage=0, lora=LoraConfig())
+    roles.update(ranker)
+    scores = torch.tensor(ranker.predict(PAIRS)).flatten()
+    folder = exported(ranker, tmp_path / "whole")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    texts = [p.row.prompt + side + terminator for p in PAIRS for side in (p.chosen, p.rejected)]
+    batch = tokenizer(texts, padding=True, return_tensors="pt")
+    assert tokenizer.pad_token == pad_token
+    close(plain.classifier(folder)(**batch).logits[:, 0], scores, 1e-4)
+
+    adapter = exported(ranker, tmp_path / "adapter", merge=False)
+    sides = [side for pair in PAIRS for side in pair.transcripts]
+    found = values(score("model", sides, model=str(adapter), terminator=terminator))
+    close(torch.tensor(found), scores, 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ _TINY, _HUGE = 2.0**-12, 2.0**24
 
 
 @dataclass
-class _States(BaseModelOutputWithPast):
+class _States(BaseModelOutputWithPast):  # type: ignore[misc]
     """Stands for any family's output: the fields that it lacks are None."""
 
     def __getattr__(self, name: str) -> None:
@@ -54,7 +54,7 @@ def measure_head(role: str, pretrained: Any) -> tuple[float, Squash]:
             inputs_embeds, backbone.get_input_embeddings()(ids)
         ):
             raise refusal
-        return _States(hidden.clone())  # type: ignore[arg-type]
+        return _States(hidden.clone())
 
     def project(states: Tensor) -> Tensor:
         inputs.append(states.float().to(device))

@@ -87,8 +87,10 @@ def _from_pretrained(
                 trust_remote_code=source.trust_remote_code,
                 **options,
             )
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, AttributeError, KeyError, TypeError) as error:
         reason = str(error).strip().partition("\n")[0]
+        if source.runs_own(kind.__name__):
+            reason += f". Its own code has to run on transformers {transformers.__version__}"
         raise InputError(f"{role}: cannot load {source.base!r}: {reason}") from None
     return model, _lacking(report)
 

@@ -1,0 +1,143 @@
+"""What is particular to some architectures: each test takes one that has the mechanism."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+import transformers
+
+from actors.config import ReferenceConfig, TrainerConfig
+from actors.models.loading import load_language_model
+from benchmarks.families.roles import SEQUENCES, plain_model, try_roles
+from benchmarks.families.tiny import randomize, tiny_config, tiny_family
+from tests.models import plain
+from tests.models.plain import close, tokens
+
+LAYOUTS = [{}, {"share_prompts": False}, {"packing": False}]
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 16,
+    "long_factor": [8.0] * 16,
+    "original_max_position_embeddings": 16,
+}
+
+
+def language_model(folder, **settings):
+    model = load_language_model("policy", TrainerConfig(model=folder, **settings), vocab_size=288)
+    model.probe(model)
+    return model
+
+
+def built(folder, model_type, **settings):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(model_type, **settings))
+    randomize(model, 0.2)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def assert_as_alone(model, folder):
+    # Each is loaded anew, because dynamic RoPE remembers the longest sequence.
+    alone = [plain.logprobs(plain_model(folder), [sequence])[0] for sequence in SEQUENCES]
+    close(model(SEQUENCES)[0], torch.cat(alone))
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma4",  # A wrapper, with persistent buffers.
+        "llama4",  # A wrapper with no classifier class.
+        "qwen3_5",  # A wrapper around a hybrid.
+        "deepseek_v3",  # Its router has a bias named like a head.
+    ],
+)
+def test_every_role_gives_what_transformers_gives_for_each_sequence_alone(family):
+    assert set(try_roles(tiny_family(family)).values()) == {"works"}
+
+
+def test_the_trial_of_roles_sees_sequences_that_attend_to_each_other(monkeypatch):
+    def probe(model, run):
+        model.layout_name = "packed"
+
+    monkeypatch.setattr("actors.models.modules.RoleModel.probe", probe)
+    outcomes = try_roles(tiny_family("qwen3")).values()
+    assert all(outcome.startswith("wrong: AssertionError: packed") for outcome in outcomes)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "note"),
+    [
+        ("gpt_oss", {}, "such as sinks"),
+        ("gemma2", {"attn_logit_softcapping": 0.5}, "a soft cap"),
+        ("qwen3_5_text", {}, "its linear_attention layers would carry state"),
+        ("bloom", {}, "its own attention code"),
+    ],
+)
+def test_a_model_that_cannot_be_packed_is_padded_and_says_why(family, settings, note, tmp_path):
+    folder = built(tmp_path, family, **settings)
+    model = language_model(folder)
+    (reported,) = model.notes()
+    assert reported.startswith("pads sequences instead of packing them, because")
+    assert note in reported
+    assert_as_alone(model, folder)
+    assert language_model(folder, packing=False).notes() == []
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "note"),
+    [
+        ("llama4_text", {"attention_chunk_size": 8}, None),
+        ("llama4_text", {"floor_scale": 24, "attn_scale": 2.0}, "pads micro-batches of over 23"),
+        (
+            "phi3",
+            {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16},
+            "shares no prompts beside a sequence of over 16",
+        ),
+        (
+            "llama",
+            {
+                "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
+                "max_position_embeddings": 16,
+            },
+            "its RoPE changes at that length",
+        ),
+    ],
+    ids=["chunked attention", "temperature tuning", "LongRoPE", "dynamic RoPE"],
+)
+def test_what_depends_on_position_or_length_is_as_for_each_sequence_alone(
+    family, settings, note, tmp_path
+):
+    folder = built(tmp_path, family, **settings)
+    models = [language_model(folder, **layout) for layout in LAYOUTS]
+    assert [model.layout_name for model in models] == ["shared", "packed", "padded"]
+    assert [note in each for each in models[0].notes()] == [True] * bool(note)
+    alone = [plain.logprobs(plain_model(folder), [sequence])[0] for sequence in SEQUENCES]
+    for model in models:
+        close(model(SEQUENCES)[0], torch.cat(alone))
+        close(model(SEQUENCES[1:3])[0], torch.cat(alone[1:3]))
+
+
+def test_a_hybrid_runs_on_a_cpu_although_its_gpu_kernels_are_installed(tmp_path, monkeypatch):
+    folder = tiny_family("qwen3_5_text")
+    batch = [tokens([5, 6, 7], [8, 9])]
+    expected = plain.logprobs(plain.language_model(folder), batch)
+
+    kernels = tmp_path / "fla/ops/gated_delta_rule.py"
+    kernels.parent.mkdir(parents=True)
+    kernels.write_text("def chunk_gated_delta_rule(*_, **__): raise RuntimeError('no GPU')")
+    monkeypatch.syspath_prepend(tmp_path)
+    code = sys.modules[transformers.Qwen3_5ForCausalLM.__module__]
+    bind = transformers.integrations.use_kernel_func_from_hub_with_fallback
+    written = code.torch_chunk_gated_delta_rule.__wrapped__
+    bound = bind("chunk_gated_delta_rule", "fla")(written)
+    for name in ("fla", "fla.ops", "fla.ops.gated_delta_rule"):
+        del sys.modules[name]
+    importlib.invalidate_caches()
+    monkeypatch.setattr(code, "torch_chunk_gated_delta_rule", bound)
+    with pytest.raises(RuntimeError, match="no GPU"):
+        plain.logprobs(plain.language_model(folder), batch)
+
+    config = ReferenceConfig(model=folder, gpus=0)
+    close(load_language_model("reference", config, vocab_size=288)(batch), expected)

@@ -118,7 +118,8 @@ def randomize(model, scale=0.1):
     """Move the parameters and the persistent buffers, by about `scale`."""
     tensors = model.state_dict(keep_vars=True).values()
     for tensor in {id(tensor): tensor for tensor in tensors}.values():
-        if tensor.is_floating_point():
+        # A buffer of four axes is a causal mask. Moved, it would let a token see the future.
+        if tensor.is_floating_point() and (tensor.requires_grad or tensor.ndim < 4):
             tensor.add_(torch.randn_like(tensor), alpha=scale)
 
 

@@ -2,6 +2,7 @@
 
 from actors.bridge.codec import ContextOverflow
 from actors.bridge.critic import CriticCodec
+from actors.bridge.pair import PairCodec
 from actors.bridge.policy import PolicyCodec
 from actors.bridge.reference import ReferenceCodec
 from actors.bridge.scorer import ScorerCodec
@@ -28,6 +29,7 @@ __all__ = [
     "Floats",
     "Ints",
     "Message",
+    "PairCodec",
     "PolicyCodec",
     "Prompt",
     "ReferenceCodec",

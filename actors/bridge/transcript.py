@@ -107,3 +107,5 @@ class Tokens:
     """
     counts: Mapping[str, float] = field(default_factory=dict)
     """What the crossing cost, for the metrics."""
+    token_types: Ints | None = None
+    """[tokens] Which text of a pair each token belongs to, for a model that is told so."""

@@ -99,6 +99,8 @@ class PooledScoreModel(ScoreModel):
     def _pooled(self, batch: Sequence[Tokens]) -> Tensor:
         """[sequences, outputs]"""
         inputs = pad([sequence.ids for sequence in batch], self._pad_id, self._device)
+        if types := [s.token_types for s in batch if s.token_types is not None]:
+            inputs["token_type_ids"] = pad(types, 0, self._device)["input_ids"]
         output = self.pretrained(**inputs)
         scores = _scores_in(output)
         if scores is None or scores.numel() != len(batch) * self.outputs:

@@ -2,7 +2,14 @@
 
 import importlib.util
 
-from actors.bridge import CriticCodec, PolicyCodec, ReferenceCodec, ScorerCodec, Vocabulary
+from actors.bridge import (
+    CriticCodec,
+    PairCodec,
+    PolicyCodec,
+    ReferenceCodec,
+    ScorerCodec,
+    Vocabulary,
+)
 from actors.bridge.codec import Codec
 from actors.bridge.markup import Markup
 from actors.bridge.transcript import Row
@@ -85,7 +92,7 @@ def _codec(
             return CriticCodec(vocabulary, settings, config.rollout.max_new_tokens)
         case "reference":
             return ReferenceCodec(vocabulary, settings, fingerprint or vocabulary.fingerprint)
-    return ScorerCodec(vocabulary, settings)
+    return (PairCodec if getattr(settings, "pair", False) else ScorerCodec)(vocabulary, settings)
 
 
 def _check_filters(findings: Findings, key: str, rows: Examples[Row], mix: RewardMix) -> None:

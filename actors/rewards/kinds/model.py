@@ -20,11 +20,16 @@ class ModelRewarderConfig(RewarderConfig, FrozenConfig):
     """The kind of rewarder."""
     label: str | None = None
     """For a classifier: the label whose probability is the score."""
+    pair: bool = False
+    """For a cross-encoder: give it the prompt and the response as a pair of texts."""
     on_overflow: Fallback = "fail"
     """When a response does not fit the context: `fail`, `drop` it, or use this number."""
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
+        for key in ("template", "template_args", "terminator"):
+            if self.pair and getattr(self, key):
+                yield f"{key}: with pair, the tokenizer alone frames the two texts. Remove it"
         if isinstance(self.on_overflow, float) and not math.isfinite(self.on_overflow):
             yield f"on_overflow: needs fail, drop or a finite number, not {self.on_overflow}"
 
@@ -37,12 +42,13 @@ class ModelRewarder(Rewarder, Sleeper):
     independent = True
 
     def __init__(self, name: str, config: ModelRewarderConfig) -> None:
-        from actors.bridge import ScorerCodec, Vocabulary
+        from actors.bridge import PairCodec, ScorerCodec, Vocabulary
         from actors.models.loading import load_score_model
 
         super().__init__(name, config)
         role = f"rewards.{name}"
-        self.codec = ScorerCodec(Vocabulary.load(role, config), config)
+        codec = PairCodec if config.pair else ScorerCodec
+        self.codec = codec(Vocabulary.load(role, config), config)
         self.model = load_score_model(role, config, label=config.label)
         self.model.probe(self.model)
 

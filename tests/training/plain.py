@@ -14,15 +14,15 @@ def classifier(folder):
     return transformers.AutoModelForSequenceClassification.from_pretrained(folder)
 
 
-def distributions(model, transcript):
+def distributions(model, transcript, size=None):
     """[actions, vocabulary] Log-probs before each action."""
     ids = torch.tensor([[*transcript.prompt_ids, *transcript.action_ids]]).long()
-    return model(ids).logits[0, len(transcript.prompt_ids) - 1 : -1].log_softmax(-1)
+    return model(ids).logits[0, len(transcript.prompt_ids) - 1 : -1, :size].log_softmax(-1)
 
 
-def logprobs(model, transcript):
+def logprobs(model, transcript, size=None):
     actions = torch.tensor(transcript.action_ids).long()
-    return distributions(model, transcript).gather(1, actions[:, None])[:, 0]
+    return distributions(model, transcript, size).gather(1, actions[:, None])[:, 0]
 
 
 def values(model, transcript):

@@ -59,7 +59,7 @@ class Vocabulary:
             fingerprint=description.fingerprint(_describe(tokenizer)),
             context=_context(role, config, model, tokenizer, source.causal),
             causal=source.causal,
-            end_ids=tuple(index for index in _end_ids(source, tokenizer) if 0 <= index < size),
+            end_ids=tuple(i for i in _end_ids(role, source, tokenizer) if 0 <= i < size),
         )
 
     @cached_property
@@ -134,13 +134,17 @@ def _context(role: str, config: TextConfig, model: Any, tokenizer: Any, causal: 
     return config.max_length
 
 
-def _end_ids(source: Any, tokenizer: Any) -> list[int]:
+def _end_ids(role: str, source: Any, tokenizer: Any) -> list[int]:
     from transformers import GenerationConfig
 
     try:
         generation = GenerationConfig.from_pretrained(source.base, revision=source.revision)
     except OSError:
         generation = source.config.get_text_config()
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"{role}: correct generation_config.json of {source.base}: {error}"
+        ) from None
     named = getattr(generation, "eos_token_id", None)
     ids = [tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
     return [index for index in dict.fromkeys(ids) if index is not None]

@@ -43,7 +43,7 @@ def weight_files(
         if whole := get(name):
             return [whole]
         if index := get(f"{name}.index.json"):
-            names = sorted(set(read_json(index)["weight_map"].values()))
+            names = sorted(set(read_json(index).get("weight_map", {}).values()))
             shards = [path for name in names if (path := get(name))]
             return shards if len(shards) == len(names) else []
     return []

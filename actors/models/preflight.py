@@ -3,7 +3,7 @@
 import math
 
 from actors.bridge import Vocabulary
-from actors.config import ModelConfig
+from actors.config import ModelConfig, TrainerConfig
 from actors.models.heads import SavedWeights
 from actors.models.source import ModelSource
 
@@ -35,6 +35,10 @@ def check_model(
     """
     from actors.models import loading
 
+    if isinstance(config, TrainerConfig) and config.deepspeed:
+        from actors.training.engine import check_settings
+
+        check_settings(role, config)
     if role == "critic":
         loading.load_value_model(role, config, dry=True)
     elif ranks or role.startswith("reward"):

@@ -12,6 +12,7 @@ from deepspeed import utils as fragments
 from torch import Tensor, nn
 
 from actors.config import TrainerConfig
+from actors.errors import InputError
 from actors.models.placement import default_device, resolve_dtype
 from actors.rendezvous import World
 from actors.training.parking import Parking
@@ -57,6 +58,15 @@ def deepspeed_config(config: TrainerConfig) -> dict[str, Any]:
     elif dtype == torch.float16:
         settings["fp16"] = {"enabled": True, "initial_scale_power": 12}
     return _merged(settings, config.deepspeed)
+
+
+def check_settings(role: str, config: TrainerConfig) -> None:
+    """Refuse what DeepSpeed would, among the settings that are passed through to it."""
+    try:
+        deepspeed.DeepSpeedConfig(deepspeed_config(config))
+    except (ValueError, AssertionError) as error:
+        reason = " ".join(str(error).partition(" [type=")[0].split())
+        raise InputError(f"{role}.deepspeed: {reason}. Correct or remove that setting") from None
 
 
 def _merged(base: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:

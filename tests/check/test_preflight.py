@@ -178,6 +178,16 @@ def test_a_role_that_will_cut_prompts_draws_a_warning():
     assert warning.startswith("rewards.rm: prompts reach 30 tokens")
 
 
+def test_a_setting_that_deepspeed_would_refuse_is_named():
+    def passing(**zero):
+        return ppo(critic={"deepspeed": {"zero_optimization": zero}}).problems
+
+    assert passing(overlap_comm=True) == []
+    (problem,) = passing(overlap_com=True)
+    assert problem.startswith("critic.deepspeed: ")
+    assert "overlap_com Extra inputs" in problem
+
+
 def test_an_encoder_is_no_critic():
     (problem,) = ppo(critic={"model": tiny_model("bert", "wordpiece", labels=1)}).problems
     assert problem.startswith("critic: the model is a bidirectional encoder")

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from actors.bridge.transcript import Prompt, Row
+from actors.bridge.messages import as_text, is_prefilled
+from actors.bridge.transcript import Prompt, Row, Transcript
 
 VERL_LABEL = "reward_model.ground_truth"
 
@@ -48,4 +49,13 @@ def prompt_text(prompt: Prompt) -> str:
     """The prompt as text that the response can follow, in no model's markup."""
     if isinstance(prompt, str):
         return prompt
-    return "".join(f"{turn['role']}: {turn['content']}\n" for turn in prompt) + "assistant: "
+    lines = "\n".join(f"{turn['role']}: {as_text(turn)}" for turn in prompt)
+    return lines if is_prefilled(prompt) else f"{lines}\nassistant: "
+
+
+def response_parts(sample: Transcript) -> dict[str, Any]:
+    """What a response holds beside its answer, under the keys of an assistant's message."""
+    if sample.turn is None:
+        return {}
+    calls = {"tool_calls": sample.turn["tool_calls"]} if "tool_calls" in sample.turn else {}
+    return {"reasoning_content": sample.turn.get("reasoning_content", ""), **calls}

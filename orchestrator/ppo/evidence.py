@@ -10,6 +10,7 @@ import numpy as np
 from actors.batches import ReferenceLogprobs, Sample, Values
 from actors.bridge import Floats
 from actors.errors import RunError
+from actors.rewards.columns import response_parts
 from orchestrator.algorithm.config import AlgorithmConfig
 from orchestrator.algorithm.episodes import Episode, discounted
 from orchestrator.ppo.experience import Batch
@@ -100,6 +101,7 @@ def sample_records(samples: Sequence[Sample], rewards: Rewards, most: int) -> li
         {
             "prompt": samples[index].transcript.row.prompt,
             "response": samples[index].transcript.text,
+            **response_parts(samples[index].transcript),
             "reward": rewards.total[index],
             "rewards": rewards.parts[index],
         }

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from actors.bridge.transcript import Finish, Message, Prompt, Row, Transcript
+from actors.bridge.messages import BadMessage, as_reply, read_message, read_tools
+from actors.bridge.transcript import Finish, Prompt, Row, Transcript
 from orchestrator.rewarding.local import Outcome
 
 MAX_SAMPLES = 4096
@@ -36,9 +37,15 @@ def _read_parley(body: dict[str, Any]) -> list[Transcript]:
             raise Refusal(400, f"{name}.columns must be an object")
         if finish not in get_args(Finish):
             raise Refusal(400, f"{name}.finish must be one of {', '.join(get_args(Finish))}")
-        row = Row(_prompt(sample.get("prompt"), f"{name}.prompt"), columns, name)
-        response = _text(sample.get("response"), f"{name}.response")
-        transcripts.append(Transcript(row, response.encode(), finish))
+        parts = {key: sample.get(key) for key in ("reasoning_content", "tool_calls")}
+        try:
+            tools = read_tools(sample.get("tools") or [], f"{name}.tools")
+            row = Row(_prompt(sample.get("prompt"), f"{name}.prompt"), columns, name, tools)
+            text = _text(sample.get("response"), f"{name}.response")
+            reply = as_reply(read_message({"role": "assistant", "content": text, **parts}, name))
+        except BadMessage as problem:
+            raise Refusal(400, str(problem)) from None
+        transcripts.append(Transcript.of(row, reply, finish))
     return transcripts
 
 
@@ -93,13 +100,8 @@ def _prompt(found: Any, name: str) -> Prompt:
         return _text(found, name)
     if not (found and isinstance(found, list) and all(isinstance(turn, dict) for turn in found)):
         raise Refusal(400, f"{name} must be a string, or a list of objects with role and content")
-    return [
-        Message(
-            role=_text(turn.get("role"), f"{name}[{i}].role"),
-            content=_text(turn.get("content"), f"{name}[{i}].content"),
-        )
-        for i, turn in enumerate(found)
-    ]
+    turns = (read_message(turn, f"{name}[{i}]") for i, turn in enumerate(found))
+    return [turn | {"content": _text(turn["content"], name)} for turn in turns]
 
 
 ROUTES = {

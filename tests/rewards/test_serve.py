@@ -100,7 +100,7 @@ def test_a_query_may_open_with_special_tokens(url):
         ("/score", {"query": ["a"]}, 400, "'samples'"),
         ("/score", {"samples": [1]}, 400, "samples[0]"),
         ("/score", {"samples": [{"prompt": "a"}]}, 400, "samples[0].response"),
-        ("/score", {"samples": [{"prompt": [{"role": "user"}]}]}, 400, "prompt[0].content"),
+        ("/score", {"samples": [{"prompt": [{"role": "user"}]}]}, 400, "prompt[0] is"),
         ("/score", {"samples": [{"columns": 1}]}, 400, "columns"),
         ("/score", {"samples": [{"finish": []}]}, 400, "finish"),
         ("/get_reward", {"query": ["a", "b"], "prompts": ["a"]}, 400, "as long as query"),

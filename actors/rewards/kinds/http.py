@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from actors.bridge.transcript import Transcript
 from actors.errors import RunError
-from actors.rewards.columns import missing_label
+from actors.rewards.columns import missing_label, response_parts
 from actors.rewards.endpoint import Endpoint, EndpointConfig, Request, url_problems
 from actors.rewards.rewarder import Rewarder, Score
 from actors.rewards.rules.signatures import ResultError, openrlhf_arguments, read_openrlhf
@@ -84,6 +84,8 @@ class HttpRewarder(Rewarder):
                 "response": sample.text,
                 "finish": sample.finish,
                 "columns": dict(sample.row.columns),
+                **response_parts(sample),
+                **({"tools": sample.row.tools} if sample.row.tools else {}),
             }
             for i, sample in enumerate(batch)
         ]

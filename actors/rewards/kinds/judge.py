@@ -12,6 +12,7 @@ import jinja2
 import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from actors.bridge.messages import tools_as_text, whole_turn, with_calls_as_text
 from actors.bridge.transcript import Transcript
 from actors.errors import InputError, RunError
 from actors.rewards.columns import missing_columns, prompt_text
@@ -83,7 +84,7 @@ class Rubric:
             raise InputError(f"rewards.{name}.rubric: cannot read {setting}: {error}") from None
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"rewards.{name}.rubric: line {error.lineno}: {error}") from None
-        self.columns = sorted(used - {"prompt", "response"})
+        self.columns = sorted(used - {"prompt", "response", "reasoning_content"})
 
     def render(self, transcript: Transcript) -> tuple[str, str]:
         """The filled-in rubric, and the tag that marks its fences and the verdict.
@@ -91,13 +92,18 @@ class Rubric:
         The tag is a hash of the judged text, which therefore cannot contain it. A random tag
         would do as well, but then equal samples would not make equal requests.
         """
+        row = transcript.row
+        prompt, turn = whole_turn(row.prompt, transcript.message)
+        asked = prompt_text(prompt).removesuffix("\nassistant: ")
         texts = {
-            "prompt": prompt_text(transcript.row.prompt).removesuffix("\nassistant: "),
-            "response": transcript.text,
+            "prompt": f"{tools_as_text(row.tools)}\n{asked}" if row.tools else asked,
+            "response": with_calls_as_text(turn)["content"],
         }
+        if transcript.turn:
+            texts["reasoning_content"] = turn.get("reasoning_content", "")
         tag = hashlib.sha256(ascii(texts).encode()).hexdigest()[:12]
         fenced = {key: f"<{key}-{tag}>\n{text}\n</{key}-{tag}>" for key, text in texts.items()}
-        return self.template.render({**transcript.row.columns, **fenced}), tag
+        return self.template.render({"reasoning_content": "", **row.columns, **fenced}), tag
 
 
 class JudgeRewarder(Rewarder):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from actors.bridge.transcript import Transcript
-from actors.rewards.columns import label, prompt_text
+from actors.rewards.columns import label, prompt_text, response_parts
 from actors.rewards.rewarder import Score, as_number
 from actors.rewards.rules import builtin, source
 
@@ -36,7 +36,7 @@ class Signature:
 
 def _parley_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
     (sample,) = batch
-    return (sample.row.prompt, sample.text), dict(sample.row.columns)
+    return (sample.row.prompt, sample.text), {**sample.row.columns, **response_parts(sample)}
 
 
 def _builtin_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
@@ -66,9 +66,7 @@ def _trl_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
     return (), {key: [sample.row.columns.get(key) for sample in batch] for key in keys} | {
         "prompts": [sample.row.prompt for sample in batch],
         "completions": [
-            sample.text
-            if isinstance(sample.row.prompt, str)
-            else [{"role": "assistant", "content": sample.text}]
+            sample.text if isinstance(sample.row.prompt, str) else [sample.message]
             for sample in batch
         ],
         "completion_ids": [sample.action_ids.tolist() for sample in batch],

@@ -1,0 +1,60 @@
+"""What each kind of rewarder gets of tools, reasoning and a prefill."""
+
+import re
+
+from actors.bridge import Row, Transcript
+from orchestrator.rewarding.protocols import ROUTES
+from tests.bridge.real_templates import call, tool
+from tests.bridge.vocabularies import chat
+from tests.rewards.samples import score, values
+from tests.servers import JudgeServer, RewardServer
+
+PROMPT = [
+    *chat("Rain?"),
+    {"role": "assistant", "content": "", "tool_calls": [call("weather", "Oslo")]},
+    {"role": "tool", "content": "wet", "tool_call_id": "abc123xyz"},
+]
+TURN = {"role": "assistant", "content": "Yes", "reasoning_content": "It is wet"}
+SAMPLE = Transcript.of(Row(PROMPT, tools=[tool("weather")]), TURN)
+RULES = """
+def own(prompt, response, reasoning_content=""):
+    return 100 * len(reasoning_content) + len(response)
+
+def trl(completions):
+    return [own("", turn["content"], turn["reasoning_content"]) for (turn,) in completions]
+"""
+
+
+def test_a_rule_gets_the_answer_and_the_reasoning_apart(tmp_path):
+    (rules := tmp_path / "rules.py").write_text(RULES)
+    assert values(score("rule", [SAMPLE], function=f"{rules}:own")) == [903]
+    assert values(score("rule", [SAMPLE], function=f"{rules}:trl", signature="trl")) == [903]
+
+
+def test_a_server_gets_the_whole_conversation_and_serve_reads_it_back():
+    with RewardServer() as server:
+        assert values(score("http", [SAMPLE], url=f"{server.url}/score")) == [3]
+    (sent,) = server.requests[0].body["samples"]
+    assert (sent["response"], sent["reasoning_content"]) == ("Yes", "It is wet")
+    (read,) = ROUTES["/score"].read({"samples": [sent]})
+    assert (read.row.prompt, read.row.tools, read.message) == (PROMPT, [tool("weather")], TURN)
+
+
+def judged(sample, rubric=None):
+    """The text inside each of the fences that the judge is sent."""
+    with JudgeServer(lambda question: 1) as judge:
+        values(score("judge", [sample], base_url=judge.base_url, model="m", rubric=rubric))
+    question = judge.requests[0].body["messages"][1]["content"]
+    return dict(re.findall(r"(?s)<(\w+)-\w{12}>\n(.*?)\n</\1-", question))
+
+
+def test_a_judge_sees_tools_and_calls_and_the_reasoning_only_if_its_rubric_asks():
+    usual = judged(SAMPLE)
+    assert (list(usual), usual["response"]) == (["prompt", "response"], "Yes")
+    assert all(part in usual["prompt"] for part in ("Looks it up", "Oslo", "tool: wet"))
+    assert judged(SAMPLE, "Sound? {{ reasoning_content }}")["reasoning_content"] == "It is wet"
+
+
+def test_a_judge_grades_a_prefill_and_its_continuation_as_one_response():
+    sample = Transcript.of(Row(chat("Rain?", "I think")), " so")
+    assert judged(sample) == {"prompt": "user: Rain?", "response": "I think so"}

@@ -4,7 +4,8 @@ run: {dir: runs/gsm8k, steps: 200}
 data:
   train: {path: openai/gsm8k, subset: main, split: train}
   eval: {path: openai/gsm8k, subset: main, split: test}
-  prompt_key: question
+  system: You solve word problems step by step.
+  prompt_template: "{{ question }}\nEnd with a line that has #### and then the number alone."
   prompts_per_step: 64
   samples_per_prompt: 8
   max_prompt_tokens: 512

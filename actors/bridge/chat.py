@@ -170,6 +170,10 @@ class Chat:
             return self._template_lead
         return self._lead_after("", "") if prompt == "" else ""
 
+    def ends_text(self, sealed: str) -> bool:
+        """Whether it holds an id at which the model's own configs stop sampling."""
+        return not set(self._vocabulary.end_ids).isdisjoint(self._segmenter.encode_more(sealed))
+
     def _history_length(self, prompt: list[Message], tools: Tools, opening: str) -> int:
         """Where in `opening` the generation prompt starts."""
         return self.template.agreement(opening, self.template.write(prompt, tools))
@@ -181,17 +185,17 @@ class Chat:
             last = self._segmenter.last_control(text)
             return text if last and text.endswith(last) else text + self.terminator
         text = text.removesuffix(after_answer)
-        if self._config.terminator is not None or not self.end_of_turn:
+        if self._config.terminator is not None:
             return text + self.terminator
+        if not self.end_of_turn:  # Plain text may close an answer, as `</assistant>` does.
+            closing = after_answer.rstrip()
+            return text + closing + self.terminator * (not self.ends_text(closing))
         before, end, rest = after_answer.partition(self.end_of_turn)
         # An answer may have a closing token of its own, before the one that ends a text.
         following = self._segmenter.first_control(rest)
-        ends = [self._ends_text(token) for token in (end, following)]
+        ends = [self.ends_text(token) for token in (end, following)]
         both = ends == [False, True] and rest.startswith(following)
         return text + before + end + following * both
-
-    def _ends_text(self, control: str) -> bool:
-        return not set(self._vocabulary.end_ids).isdisjoint(self._segmenter.encode_more(control))
 
     @cached_property
     def _around_answer(self) -> tuple[str, str] | None:

@@ -7,7 +7,7 @@ from itertools import product
 from actors.bridge.chat import Chat
 from actors.bridge.messages import BadMessage, is_prefilled
 from actors.bridge.template import STAND_IN
-from actors.bridge.transcript import Message
+from actors.bridge.transcript import Message, Prompt
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
 from actors.errors import InputError
@@ -17,6 +17,12 @@ ASSISTANT = "\n\nAssistant:"
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]{2,}\]")
 Roles = tuple[str, ...]
+
+
+def may_open_markup(prompt: Prompt) -> bool:
+    """Whether its last text starts with a tag or a speaker's name, which takes no tokenizer."""
+    text = (prompt if isinstance(prompt, str) else prompt[-1]["content"]).lstrip()
+    return bool(_TAG.match(text) or re.match(r"(?i)\W*(human|user|system):", text))
 
 
 class Markup:
@@ -48,7 +54,8 @@ class Markup:
         header = self.header.strip()
         opens = bool(self._openers) and text.startswith(self._openers)
         if _TAG.search(header):
-            return text.rstrip().endswith(header) or (opens and any(t in text for t in self._ends))
+            asks = text.rstrip().endswith((header, self._around(("user",))[-1].strip()))
+            return asks or (opens and any(end in text for end in self._ends))
         return opens and bool(header) and header in text
 
     def read(self, text: str) -> list[Message]:

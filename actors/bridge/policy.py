@@ -90,9 +90,9 @@ class PolicyCodec(Codec):
         response = sealed.removeprefix(b" " * start)
         return channels.split(prompt.decode(errors="replace"), response.decode(errors="replace"))
 
-    def from_text(self, row: Row, text: str) -> Transcript:
+    def from_text(self, row: Row, text: str, budget: int | None = None) -> Transcript:
         """The sample of a policy that wrote `text` in its usual encoding, and then finished."""
-        budget = self.vocabulary.context - self._max_new_tokens
+        budget = budget or self.vocabulary.context - self._max_new_tokens
         prompt = self._fit_prompt(row.prompt, row.tools, budget)
         ending = self._terminator_ids().tolist()
         last = next((n for n, index in enumerate(ending) if index in self.stop_ids), len(ending))

@@ -88,8 +88,11 @@ class SupervisedCodec(Codec):
                 before = _common_end(text[max(at - own, 0) : at], alone[:own])
                 start = at - len(before if len(before) == own else before.lstrip())
                 stop = at + agreement(text[at : at + len(alone)], alone[own:])
-                if (end := self._chat.end_of_turn) and text.startswith(end, stop):
-                    stop += len(end) * (not text.endswith(end, 0, stop))
+                # An earlier turn may end in another token than the last one does.
+                end = self._segmenter.first_control(text[stop:])
+                ends = end == self._chat.end_of_turn or self._chat.ends_text(end)
+                if ends and text.startswith(end, stop) and not text.endswith(end, 0, stop):
+                    stop += len(end)
                 yield self._segmenter.control_at(text, start)[1], stop
 
     def _alone(self, turn: Message) -> str:

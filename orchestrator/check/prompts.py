@@ -2,11 +2,11 @@
 
 import heapq
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 from actors.bridge import Prompt, Row, Vocabulary
 from actors.bridge.codec import Codec
-from actors.bridge.messages import as_text, is_prefilled, tools_as_text
+from actors.bridge.messages import BadMessage, as_text, is_prefilled, read_tools, tools_as_text
 from actors.bridge.omissions import outline
 from actors.config import TextConfig
 from actors.errors import InputError
@@ -56,6 +56,8 @@ def check_prompts(
         with findings.collecting():
             lengths = [codec.prompt_length(row.prompt, row.tools) for _, _, row in largest]
             found.longest_prompt = max([*lengths, found.longest_prompt or 0])
+    if "tools" in rows.columns:
+        check_tools(findings, key, rows)
     if prefilled:
         findings.warnings.append(
             f"{key}: {len(prefilled)} of {len(rows)} prompts end with an assistant turn, which "
@@ -87,6 +89,19 @@ def check_template_args(findings: Findings, vocabulary: Vocabulary, config: Text
     for name in config.template_args:
         if not re.search(rf"\b{re.escape(name)}\b", template):
             findings.warnings.append(f"{key}: the chat template does not use {name!r}.")
+
+
+def check_tools(findings: Findings, key: str, rows: Iterable[Row]) -> None:
+    """Say why a `tools` column does not reach the chat template, for the first such row."""
+    for row in rows:
+        try:
+            read_tools(row.columns.get("tools") or [], "'tools'")
+        except BadMessage as problem:
+            findings.warnings.append(
+                f"{key}: {row.name}: {problem}. It is taken for an ordinary column, which the "
+                "chat template does not get. For tools, give a list of function schemas."
+            )
+            return
 
 
 def _require_room_for_tools(key: str, row: Row, policy: Codec, budget: int) -> None:

@@ -11,7 +11,7 @@ from actors.bridge import ContextOverflow, ScorerCodec, SupervisedCodec
 from actors.bridge.markup import Markup
 from actors.errors import InputError
 from orchestrator.check.findings import Findings
-from orchestrator.check.prompts import check_template_args
+from orchestrator.check.prompts import check_template_args, check_tools
 from orchestrator.check.rows import some
 from orchestrator.config.schema import RmConfig, SupervisedConfig
 from orchestrator.data import Demonstration, Examples, Pair, load_demonstrations, load_pairs
@@ -39,6 +39,8 @@ def check_supervised(config: SupervisedConfig) -> Findings:
     def usable(source: Any, key: str) -> Examples[Any] | None:
         with findings.collecting():
             examples = load(source, data.prompt_key, key, data.prompting(markup))
+            if "tools" in examples.columns:
+                check_tools(findings, key, (example.row for example in examples))
             return _without_flawed(findings, key, examples, flaw) if flaw else None
         return None
 

@@ -70,14 +70,17 @@ def bridge(
     config: Config,
     text: Annotated[str, typer.Option(help="The response to show.")],
     overrides: Overrides = None,
-    prompt: Annotated[str, typer.Option(help="The prompt before it.")] = "",
+    prompt: Annotated[str | None, typer.Option(help="The prompt before it.")] = None,
+    row: Annotated[
+        int | None, typer.Option(min=1, help="Take the prompt from this row of data.train.")
+    ] = None,
 ) -> None:
     """Show how a text crosses to each role, token by token."""
     from orchestrator.check.crossing import show_crossing
     from orchestrator.config.loader import load
     from orchestrator.config.schema import TrainConfig
 
-    show_crossing(terminal.console(), load(TrainConfig, config, overrides or ()), prompt, text)
+    show_crossing(terminal.console(), load(TrainConfig, config, overrides or ()), prompt, text, row)
 
 
 @app.command()
@@ -88,10 +91,11 @@ def score(
 ) -> None:
     """Try the rewarders on a file, and print a line of JSON for each row."""
     from orchestrator.config.loader import load
-    from orchestrator.config.schema import RewardsConfig
+    from orchestrator.config.schema import ScoreConfig
     from orchestrator.rewarding.score import score_file
 
-    score_file(load(RewardsConfig, config, overrides or ()).rewards, file, sys.stdout)
+    loaded = load(ScoreConfig, config, overrides or ())
+    score_file(loaded.rewards, file, sys.stdout, loaded.data, loaded.policy)
 
 
 @app.command()

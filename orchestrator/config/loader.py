@@ -5,20 +5,21 @@ import re
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConfBaseException
 
+from actors.config import TextConfig
 from actors.errors import InputError
-from actors.settings import Section
+from actors.settings import REQUIRED, Section
 from orchestrator.cluster.job import job_id
 from orchestrator.config import scalars
 from orchestrator.config.environment import as_written, mark
 from orchestrator.config.files import locate, rewrite_files
-from orchestrator.config.schema import RewardsConfig, SupervisedConfig, TrainConfig
-from orchestrator.config.typed import build
+from orchestrator.config.schema import RewardsConfig, ScoreConfig, SupervisedConfig, TrainConfig
+from orchestrator.config.typed import build, section_class
 
 S = TypeVar("S", bound=Section)
 
@@ -31,10 +32,10 @@ RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 def load(schema: type[S], source: str, overrides: Sequence[str] = ()) -> S:
     """`source` is a YAML file or a recipe's name. An override is `dotted.key=value`."""
     path = find(source)
-    settings = read(TrainConfig if schema is RewardsConfig else schema, path, overrides)
-    if schema is RewardsConfig:
-        others = {setting.name for setting in fields(TrainConfig)} - {"rewards"}
-        settings = {key: value for key, value in settings.items() if key not in others}
+    if schema in (RewardsConfig, ScoreConfig):
+        settings = _part_of(TrainConfig, schema, read(TrainConfig, path, overrides))
+    else:
+        settings = read(schema, path, overrides)
     _require_stage(schema, settings)
     config = build(schema, settings)
 
@@ -49,6 +50,18 @@ def load(schema: type[S], source: str, overrides: Sequence[str] = ()) -> S:
 
     rewrite_files(config, absolute, folders)
     return config
+
+
+def _part_of(whole: type[Section], part: type[Section], settings: dict[str, Any]) -> dict[str, Any]:
+    """Without the settings that only `whole` has, and without a role that names no model yet."""
+    known, own = get_type_hints(whole), get_type_hints(part)
+    kept = {key: value for key, value in settings.items() if key in own or key not in known}
+    for key, value in list(kept.items()):
+        if isinstance(value, dict) and (section := section_class(own.get(key))):
+            kept[key] = _part_of(known[key], section, value)
+            if issubclass(section, TextConfig) and value.get("model", REQUIRED) == REQUIRED:
+                del kept[key]
+    return kept
 
 
 def _require_stage(schema: type[Section], settings: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from actors.rewards import RewarderConfig
 from actors.settings import REQUIRED, Section, bounded
 from orchestrator.algorithm.config import AlgorithmConfig
 from orchestrator.data import DataConfig, ExampleConfig
+from orchestrator.data.config import PromptConfig
 from orchestrator.rewarding.mix import SUMMARIES
 
 
@@ -81,7 +82,7 @@ class JobConfig(Section):
 
 @dataclass(kw_only=True)
 class RewardsConfig(Section):
-    """What `score` and `serve` need."""
+    """What `serve` needs."""
 
     rewards: dict[str, RewarderConfig] = field(default_factory=dict)
     """The rewarders, by names of your choice. The weighted sum of their scores is the reward."""
@@ -93,6 +94,14 @@ class RewardsConfig(Section):
             if not name.replace("-", "_").isidentifier() or name in SUMMARIES:
                 taken = ", ".join(SUMMARIES)
                 yield f"rewards.{name}: a name has letters, digits, - and _, and is none of {taken}"
+
+
+@dataclass(kw_only=True)
+class ScoreConfig(RewardsConfig):
+    """What `score` takes from a run's config, so that rewarders see the prompts of training."""
+
+    data: PromptConfig = field(default_factory=PromptConfig)
+    policy: TextConfig | None = None
 
 
 @dataclass(kw_only=True)

@@ -41,7 +41,7 @@ class _Builder:
 
     def section(self, schema: type[Section], settings: Any, prefix: str) -> Section | None:
         if not isinstance(settings, dict):
-            needed = (each for each in fields(schema) if each.name == "model")
+            needed = (each for each in fields(schema) if each.default == REQUIRED)
             example = next(needed, fields(schema)[0]).name
             self._note(prefix[:-1], f"needs settings such as {{{example}: ...}}, not {settings!r}")
             return None

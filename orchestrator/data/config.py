@@ -12,19 +12,37 @@ from orchestrator.data.sources import parse_sources
 
 
 @dataclass(kw_only=True)
-class SourcesConfig(Section):
-    """Where the rows come from, and how each becomes a prompt."""
+class PromptConfig(Section):
+    """How a row becomes a prompt."""
 
-    train: Any = local_file(REQUIRED)  # noqa: RUF009 - it returns a field
-    """A file, a saved data set or a hub name; or a list of them, or of `{path, weight, ...}`."""
-    eval: Any = local_file(None)  # noqa: RUF009 - it returns a field
-    """Held-out rows, given like `train`."""
     prompt_key: str = "prompt"
     """The column that holds the prompt."""
     prompt_template: str | None = None
     """Jinja over the row's columns that gives the prompt, such as `"Q: {{ question }}"`."""
     system: str | None = None
     """System message for every row that has none of its own."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        try:
+            self.prompting()
+        except InputError as error:
+            yield str(error).removeprefix("data.")
+
+    def prompting(self, markup: Markup | None = None) -> Prompting:
+        """`markup` is that of the model that the prompts are for."""
+        template = None if self.prompt_template is None else PromptTemplate(self.prompt_template)
+        return Prompting(self.system, template, markup)
+
+
+@dataclass(kw_only=True)
+class SourcesConfig(PromptConfig):
+    """Where the rows come from."""
+
+    train: Any = local_file(REQUIRED)  # noqa: RUF009 - it returns a field
+    """A file, a saved data set or a hub name; or a list of them, or of `{path, weight, ...}`."""
+    eval: Any = local_file(None)  # noqa: RUF009 - it returns a field
+    """Held-out rows, given like `train`."""
     shuffle: bool = True
     """Go through the rows in a new seeded order each epoch."""
 
@@ -36,15 +54,6 @@ class SourcesConfig(Section):
                 parse_sources(source, key)
             except InputError as error:
                 yield str(error)
-        try:
-            self.prompting()
-        except InputError as error:
-            yield str(error).removeprefix("data.")
-
-    def prompting(self, markup: Markup | None = None) -> Prompting:
-        """`markup` is that of the model that the prompts are for."""
-        template = None if self.prompt_template is None else PromptTemplate(self.prompt_template)
-        return Prompting(self.system, template, markup)
 
 
 @dataclass(kw_only=True)

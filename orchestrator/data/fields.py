@@ -17,7 +17,7 @@ class Fields:
         self, record: dict[str, Any], name: str, prompt_key: str, configurable: bool = True
     ) -> None:
         """`configurable` is whether the `data` settings apply, so that advice may name them."""
-        self.configurable = configurable
+        self._configurable = configurable
         self.rest = dict(record)
         self.name = name
         self.prompt_key = prompt_key
@@ -48,7 +48,7 @@ class Fields:
     def missing(self, key: str) -> str:
         """Say that a column is missing, and suggest which one was meant."""
         close = difflib.get_close_matches(key, self.rest, n=1)
-        if not self.configurable:
+        if not self._configurable:
             fix = f"Rename the column that holds it to {key!r}"
         elif key == self.prompt_key:
             close += filter(None, [self.find(*_USUAL_PROMPT_KEYS, *CONVERSATION_KEYS)])

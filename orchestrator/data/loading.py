@@ -56,7 +56,7 @@ def read_responses(
     path: str | os.PathLike[str], prompt_key: str = "prompt", prompting: Prompting = _AS_IS
 ) -> Examples[tuple[Row, Reply]]:
     """Rows to score. A response may be empty."""
-    return _load(path, prompt_key, _TO_SCORE, prompting, shapes.as_response, _REPLY_KEYS)
+    return _load(path, prompt_key, _TO_SCORE, prompting, shapes.as_scored, ("prompt", *_REPLY_KEYS))
 
 
 class _BadRows:

@@ -1,6 +1,5 @@
 """What a run adds to a row's prompt: `data.prompt_template`, a system message, and tools."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from actors.bridge.markup import Markup
-from actors.bridge.messages import SYSTEM_ROLES, read_tools, show
+from actors.bridge.messages import SYSTEM_ROLES, BadMessage, read_tools, show
 from actors.bridge.transcript import Message, Prompt, Row, Tools
 from actors.errors import InputError
 from orchestrator.data.fields import Fields
@@ -28,7 +27,6 @@ def _printable(value: Any) -> Any:
 _JINJA = ImmutableSandboxedEnvironment(
     undefined=jinja2.StrictUndefined, finalize=_printable, keep_trailing_newline=True
 )
-_SCHEMAS = re.compile(r"\s*\[?\s*\{")
 
 
 class PromptTemplate:
@@ -96,7 +94,8 @@ class Prompting:
 
 
 def _tools(value: Any) -> Tools:
-    """A column of that name that holds no objects, such as a list of words, is just a column."""
-    first = value[0] if isinstance(value, list) and value else value
-    schemas = isinstance(first, dict) or (isinstance(first, str) and _SCHEMAS.match(first))
-    return read_tools(value, "'tools'") if schemas else ()
+    """A column of that name that holds no schemas is just a column, and `check` warns of it."""
+    try:
+        return read_tools(value or [], "'tools'")
+    except BadMessage:
+        return ()

@@ -3,6 +3,7 @@
 import math
 import os.path
 import re
+from dataclasses import replace
 from typing import Any
 
 from actors.batches import Demonstration, Pair
@@ -19,6 +20,17 @@ RESPONSE_KEYS = ("response", "completion")
 def as_prompt(fields: Fields, prompting: Prompting) -> Row:
     prompt = _read_back(_take_prompt(fields, prompting), prompting)
     return prompting.row(fields, _answerable(prompt))
+
+
+def as_scored(fields: Fields, prompting: Prompting) -> tuple[Row, Reply]:
+    """From a row like those of the run's data, or from a finished one as in `samples.jsonl`."""
+    if fields.find("prompt", *CONVERSATION_KEYS) and not all(map(fields.find, prompting.columns)):
+        prompting = replace(prompting, template=None)
+    fields.prompt_key = fields.find(fields.prompt_key, "prompt") or "prompt"
+    row, response = as_response(fields, prompting)
+    if isinstance(response, str) and (thought := fields.get("reasoning_content")):
+        response = Message(role="assistant", content=response, reasoning_content=str(thought))
+    return row, response
 
 
 def as_response(fields: Fields, prompting: Prompting) -> tuple[Row, Reply]:
@@ -65,11 +77,9 @@ def as_pair(fields: Fields, prompting: Prompting) -> Pair:
 
 
 def _take_prompt(fields: Fields, prompting: Prompting) -> Prompt:
-    # A file to score may hold finished prompts, where the run's own data holds their makings.
-    finished = not fields.configurable and fields.find("prompt")
-    if prompting.template and (not finished or all(map(fields.find, prompting.columns))):
+    if prompting.template:
         return prompting.template.render(fields.record)
-    key = "prompt" if finished and not fields.find(fields.prompt_key) else fields.prompt_key
+    key = fields.prompt_key
     value = fields.take(key)
     if not isinstance(value, str):
         return _messages(value, key)

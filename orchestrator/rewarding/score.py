@@ -6,18 +6,27 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import TextIO
 
-from actors.bridge.transcript import Transcript
+from actors.bridge import Reply, Row, Transcript, Vocabulary
+from actors.bridge.markup import Markup, may_open_markup
+from actors.config import TextConfig
 from actors.errors import RunError
 from actors.rewards import RewarderConfig
-from orchestrator.data import read_responses
+from orchestrator.data import Examples, read_responses
+from orchestrator.data.config import PromptConfig
 from orchestrator.rewarding.local import open_panel
 
 CHUNK_ROWS = 256
 
 
-def score_file(configs: Mapping[str, RewarderConfig], path: str, out: TextIO) -> None:
+def score_file(
+    configs: Mapping[str, RewarderConfig],
+    path: str,
+    out: TextIO,
+    data: PromptConfig | None = None,
+    policy: TextConfig | None = None,
+) -> None:
     """Write one JSON line for each row, in order, holding only a chunk of rows at a time."""
-    rows = read_responses(path)
+    rows = _rows(path, data or PromptConfig(), policy)
     transcripts = (Transcript.of(row, response) for row, response in rows)
     with open_panel(configs, rows.columns) as panel, asyncio.Runner() as runner:
         while chunk := list(islice(transcripts, CHUNK_ROWS)):
@@ -26,3 +35,12 @@ def score_file(configs: Mapping[str, RewarderConfig], path: str, out: TextIO) ->
                     raise RunError(outcome.error)
                 out.write(json.dumps(outcome.as_json()) + "\n")
             out.flush()
+
+
+def _rows(path: str, data: PromptConfig, policy: TextConfig | None) -> Examples[tuple[Row, Reply]]:
+    """The policy's tokenizer is loaded only if a prompt may be written in its markup."""
+    rows = read_responses(path, data.prompt_key, data.prompting())
+    if policy is None or not any(may_open_markup(row.prompt) for row, _ in rows):
+        return rows
+    markup = Markup(Vocabulary.load("policy", policy), policy)
+    return read_responses(path, data.prompt_key, data.prompting(markup))

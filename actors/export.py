@@ -40,7 +40,7 @@ def export_checkpoint(export: Export, folder: Path) -> None:
         )
     )
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    weights = Part(export.weights, "weights")
+    weights = Part(export.weights, "weights", model.current_name)
     if odd := weights.mismatches({name: p.shape for name, p in trained.items()}):
         raise InputError(f"{config.model} is not the model that this run trained: see {odd[0]}")
     for name, parameter in trained.items():

@@ -65,6 +65,18 @@ class RoleModel(nn.Module):
             module.training = mode and (asked or hasattr(module, "gradient_checkpointing"))
         return self
 
+    def current_name(self, saved: str) -> str | None:
+        """A checkpoint's name for a parameter, as it is now. None: of a tower that is now frozen.
+
+        Earlier releases loaded some wrappers without their towers, and trained those of others.
+        """
+        text = next(name for name, module in self.named_modules() if module is self.backbone)
+        wrapper = "pretrained.model."
+        if not (text.startswith(wrapper) and saved.startswith(wrapper)) or saved.startswith(text):
+            return saved
+        inner = saved.removeprefix(wrapper)
+        return None if hasattr(self.pretrained.model, inner.split(".")[0]) else f"{text}.{inner}"
+
     def probe(self, run: Forward) -> None:
         """Choose the fastest layout that gives what separate sequences give.
 

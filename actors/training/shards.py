@@ -5,7 +5,7 @@ writing, so any number of them, at any ZeRO stage, can read the result. So can `
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,19 +32,30 @@ def write(folder: Path, rank: int, parts: Mapping[str, dict[str, Tensor]]) -> di
 class Part(Mapping[str, Tensor]):
     """The tensors of one part, from the files of all ranks, read one at a time."""
 
-    def __init__(self, folder: Path, part: str) -> None:
+    def __init__(
+        self, folder: Path, part: str, rename: Callable[[str], str | None] = lambda name: name
+    ) -> None:
+        """`rename` gives a saved tensor's name in the model, or None to leave it out."""
         paths = sorted(folder.glob(f"{part}-*.safetensors"))
         files: list[Any] = [safe_open(path, "pt") for path in paths]
-        self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+        self._files = {
+            name: (file, saved)
+            for file in files
+            for saved in file.keys()  # noqa: SIM118
+            if (name := rename(saved))
+        }
 
     def mismatches(self, shapes: Mapping[str, Sequence[int]]) -> list[str]:
         """The names that only one side has, or that have another shape here."""
-        own = {(name, tuple(f.get_slice(name).get_shape())) for name, f in self._files.items()}
+        own = {
+            (name, tuple(f.get_slice(key).get_shape())) for name, (f, key) in self._files.items()
+        }
         wanted = {(name, tuple(shape)) for name, shape in shapes.items()}
         return sorted({name for name, _ in own ^ wanted})
 
     def __getitem__(self, name: str) -> Tensor:
-        tensor: Tensor = self._files[name].get_tensor(name)
+        file, saved = self._files[name]
+        tensor: Tensor = file.get_tensor(saved)
         return tensor
 
     def __iter__(self) -> Iterator[str]:

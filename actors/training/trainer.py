@@ -143,7 +143,7 @@ class Trainer:
 
     def load(self, folder: Path, counters: dict[str, Any]) -> None:
         self._kept = {}
-        weights = shards.Part(folder, "weights")
+        weights = shards.Part(folder, "weights", self.model.current_name)
         if odd := weights.mismatches(self._shapes):
             raise InputError(
                 f"{self.role}: the checkpoint and the model disagree about {len(odd)} trained "
@@ -155,7 +155,7 @@ class Trainer:
         self.engine.backward(_first(self.engine(_FILLER)).sum() * 0)
         self.engine.step(lr_scale=0)
         for moment in MOMENTS:
-            part = shards.Part(folder, moment)
+            part = shards.Part(folder, moment, self.model.current_name)
             for name, parameter in self._trained.items():
                 value = part[name] if counters["updates"] else torch.zeros_like(weights[name])
                 self.engine.write(parameter, value.to(self.engine.device), moment)

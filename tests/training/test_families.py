@@ -11,9 +11,10 @@ from actors.batches import PolicyExample, Weighted
 from actors.bridge import Row
 from actors.config import LoraConfig
 from actors.export import Export, export_checkpoint
+from actors.training import shards
 from benchmarks.families.roles import plain_model
 from benchmarks.families.tiny import tiny_family
-from tests.models.plain import rewritten
+from tests.models.plain import disturb, rewritten
 from tests.training import plain, ranks, roles
 from tests.training.roles import close, same
 
@@ -80,3 +81,22 @@ def test_two_ranks_give_the_whole_gradient_although_each_leaves_other_experts_id
         ranks.step_on, folder, [batch], zero_stage=stage, micro_batch_tokens=1
     ):
         close(gradients, expected, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_a_wrappers_checkpoint_from_an_earlier_release_resumes_and_exports(family, tmp_path):
+    """It trained AutoModelForCausalLM, which has Gemma 3's vision tower and not Qwen3.5's."""
+    folder = tiny_family(family)
+    earlier = plain.language_model(folder)
+    disturb(earlier)
+    weights = {f"pretrained.{name}": tensor for name, tensor in plain.weights(earlier).items()}
+    shards.write(tmp_path / "saved", 0, {"weights": weights})
+    policy = roles.build("policy", folder, zero_stage=0)
+    policy.load(tmp_path / "saved", {"updates": 0, "loss_scale": {}})
+    export = Export("policy", tmp_path / "saved", policy.config, [], False, None)
+    export_checkpoint(export, tmp_path / "whole")
+
+    sampled, size = roles.transcripts(policy.codec)[0], policy.codec.vocabulary.size
+    expected = plain.logprobs(earlier, sampled, size)
+    close(policy.logprobs([sampled])[0], expected.detach().numpy(), 1e-3)
+    close(plain.logprobs(plain_model(tmp_path / "whole"), sampled, size), expected, 1e-3)

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from actors.bridge.transcript import Tokens
+from actors.config import ModelConfig, TrainerConfig
 from actors.errors import InputError
 from actors.models.layout import needed_ids, pad
 from actors.models.modules import Forward, HeadModel
 from actors.models.probing import probe_sequences
+from actors.models.source import ModelSource
 
 
 class ScoreModel(HeadModel):
@@ -55,18 +57,25 @@ class ScoreModel(HeadModel):
 class PooledScoreModel(ScoreModel):
     """A reward model that pools in its own way, as encoders do, and so is called whole."""
 
+    def __init__(self, pretrained: Any, source: ModelSource, config: ModelConfig) -> None:
+        super().__init__(pretrained, source, config)
+        self._sharded = isinstance(config, TrainerConfig) and config.zero_stage == 3
+        self._obstacle = "it pools the tokens in its own way"
+        if self._fixed_rope_length:
+            self._separate("its RoPE would change with the longest sequence of a batch")
+
     def probe(self, run: Forward) -> None:
         """Find out whether padding changes a score, as it does after a convolution."""
-        self._obstacle = self._padding_obstacle(run)
-        if self._obstacle is None:
-            self._obstacle = "it pools the tokens in its own way"
-            return
-        if any(hasattr(parameter, "ds_id") for parameter in self.parameters()):
+        if self.layout_name != "separate" and (obstacle := self._padding_obstacle(run)):
+            self._separate(obstacle)
+
+    def _separate(self, obstacle: str) -> None:
+        if self._sharded:
             raise InputError(
-                f"{self.source.base!r} must score each sequence alone, because {self._obstacle}, "
-                "and ZeRO-3 cannot do that. Set zero_stage=2"
+                f"zero_stage: {self.source.base!r} must score each sequence alone, because "
+                f"{obstacle}, and ZeRO-3 cannot do that. Set it to 2"
             )
-        self.layout_name = "separate"
+        self.layout_name, self._obstacle = "separate", obstacle
 
     def _padding_obstacle(self, run: Forward) -> str | None:
         sequences = probe_sequences(self._vocab_size)
@@ -77,8 +86,6 @@ class PooledScoreModel(ScoreModel):
                 sequence.ids[-1] = config.eos_token_id
         if self.source.causal and getattr(config.get_text_config(), "pad_token_id", None) is None:
             return "its config has no pad_token_id"
-        if self._fixed_rope_length:
-            return "its RoPE would change with the longest sequence of a batch"
         try:
             expected = self._observe(run, "separate", sequences)
             error = (self._observe(run, "padded", sequences) - expected).abs().max()

@@ -8,12 +8,13 @@ import pytest
 import torch
 import transformers
 
-from actors.config import CriticConfig
+from actors.config import CriticConfig, TrainerConfig
 from actors.errors import InputError
-from actors.models.loading import load_value_model
+from actors.models.export import export
+from actors.models.loading import load_score_model, load_value_model
 from actors.models.preflight import check_model
 from tests.models import own_heads
-from tests.models.plain import SCORED, close, row
+from tests.models.plain import SCORED, close, disturb, row
 from tests.rewards.samples import problems, rewarder, sample, values
 from tests.tiny import FAMILIES, tiny_tokenizer
 
@@ -93,3 +94,23 @@ def test_code_for_another_release_of_transformers_is_refused_with_its_error(
     problem = problems("model", model=str(tmp_path), trust_remote_code=True)
     assert cause in problem
     assert transformers.__version__ in problem
+
+
+def test_it_trains_on_and_its_export_carries_its_code(tmp_path):
+    saved("Novel", tmp_path / "initial")
+    config = TrainerConfig(model=str(tmp_path / "initial"), trust_remote_code=True)
+    model = load_score_model("model", config, new_head=True)
+    disturb(model)
+    export(model, tiny_tokenizer("bytes"), tmp_path / "trained")
+    theirs = transformers.AutoModel.from_pretrained(tmp_path / "trained", trust_remote_code=True)
+    alone = [theirs(row(s), torch.ones_like(row(s))).logits[0] for s in SCORED]
+    assert not model.new_head
+    close(model(SCORED), torch.cat(alone))
+
+
+def test_the_check_refuses_zero_3_where_the_config_shows_that_sequences_must_run_alone(tmp_path):
+    saved("Deep", tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    settings = {"model": str(tmp_path), "trust_remote_code": True}
+    check_model("model", TrainerConfig(**settings, zero_stage=2), ranks=True)
+    with pytest.raises(InputError, match=r"zero_stage: .* each sequence alone, because its RoPE"):
+        check_model("model", TrainerConfig(**settings, zero_stage=3), ranks=True)

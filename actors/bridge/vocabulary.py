@@ -11,6 +11,7 @@ from actors.bridge import description
 from actors.bridge.segmenter import Segmenter
 from actors.config import TextConfig
 from actors.errors import InputError
+from actors.models import files
 
 NO_LIMIT = 2**31 - 1
 """The context of a model that has no limit."""
@@ -92,6 +93,11 @@ def _load_tokenizer(role: str, config: TextConfig, source: Any) -> Any:
             f"{role}: {config.model} has no tokenizer that the `tokenizers` library can run. "
             "Save a tokenizer.json beside the model."
         )
+    # A multimodal model may keep its template with its processor alone.
+    if not tokenizer.chat_template and (
+        path := files.find(source.tokenizer, "chat_template.json", source.tokenizer_revision)
+    ):
+        tokenizer.chat_template = files.read_json(path).get("chat_template")
     return tokenizer
 
 

@@ -36,9 +36,8 @@ def export(
     changes = {} if offset is None else {OFFSET_KEY: float(offset)}
     (_write_whole if merge else _write_adapter)(model, folder, changes)
     tokenizer.save_pretrained(folder)
-    # Copied, because loading a processor takes image and audio libraries. A processor's own
-    # template would override the one that the model trained with.
-    for name in _PROCESSOR_FILES + (() if tokenizer.chat_template else ("chat_template.json",)):
+    # Copied, because loading a processor takes image and audio libraries.
+    for name in _PROCESSOR_FILES:
         if path := files.find(model.source.base, name, model.source.revision):
             shutil.copyfile(path, folder / name)
 

@@ -54,18 +54,35 @@ def read_model(
     if source.adapter:
         if rows != text.vocab_size:
             model.resize_token_embeddings(rows, mean_resizing=False)
-        folder = source.adapter_folder
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*to a meta parameter")  # In a dry run.
-            model = lora.merge_saved(role, model, str(folder))
+            model = _with_adapter(role, model, checkpoint)
         lacking -= checkpoint.adapter_keys
         if outputs is None and files.find(
             source.adapter, "generation_config.json", source.adapter_revision
         ):
+            folder = source.adapter_folder
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     tuning.tune_modules(model)
     kernels.choose_by_device(model)
     return model, lacking
+
+
+def _with_adapter(role: str, model: Any, checkpoint: SavedWeights) -> Any:
+    """AutoModelForCausalLM strips some wrappers, so an adapter may know only their text model."""
+    folder, text = str(checkpoint.source.adapter_folder), text_model(model)
+    flat = any(key.startswith("model.layers.") for key in checkpoint.adapter_keys)
+    if not flat or model.config.get_text_config() is model.config:
+        return lora.merge_saved(role, model, folder)
+    stripped = empty_model(transformers.AutoModelForCausalLM, checkpoint.source, text.config)
+    stripped.model = text
+    if (output := model.get_output_embeddings()) is None:
+        lora.merge_saved(role, stripped, folder)
+        return model
+    stripped.set_output_embeddings(output)
+    model.set_output_embeddings(lora.merge_saved(role, stripped, folder).get_output_embeddings())
+    model.config.tie_word_embeddings = stripped.config.tie_word_embeddings
+    return model
 
 
 def _from_pretrained(

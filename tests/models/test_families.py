@@ -1,14 +1,16 @@
 """What is particular to some architectures: each test takes one that has the mechanism."""
 
-import importlib
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
 
+from actors.bridge import Vocabulary
 from actors.config import ReferenceConfig, TrainerConfig
-from actors.models.loading import load_language_model
+from actors.models.loading import load_language_model, load_value_model
+from actors.models.preflight import check_model
 from benchmarks.families.roles import SEQUENCES, plain_model, try_roles
 from benchmarks.families.tiny import randomize, tiny_config, tiny_family
 from tests.models import plain
@@ -36,12 +38,6 @@ def built(folder, model_type, **settings):
     randomize(model, 0.2)
     model.save_pretrained(folder)
     return str(folder)
-
-
-def assert_as_alone(model, folder):
-    # Each is loaded anew, because dynamic RoPE remembers the longest sequence.
-    alone = [plain.logprobs(plain_model(folder), [sequence])[0] for sequence in SEQUENCES]
-    close(model(SEQUENCES)[0], torch.cat(alone))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +77,7 @@ def test_a_model_that_cannot_be_packed_is_padded_and_says_why(family, settings, 
     (reported,) = model.notes()
     assert reported.startswith("pads sequences instead of packing them, because")
     assert note in reported
-    assert_as_alone(model, folder)
+    close(model(SEQUENCES), plain.logprobs(plain_model(folder), SEQUENCES))
     assert language_model(folder, packing=False).notes() == []
 
 
@@ -113,6 +109,7 @@ def test_what_depends_on_position_or_length_is_as_for_each_sequence_alone(
     models = [language_model(folder, **layout) for layout in LAYOUTS]
     assert [model.layout_name for model in models] == ["shared", "packed", "padded"]
     assert [note in each for each in models[0].notes()] == [True] * bool(note)
+    # The model is loaded for each, because dynamic RoPE remembers the longest sequence.
     alone = [plain.logprobs(plain_model(folder), [sequence])[0] for sequence in SEQUENCES]
     for model in models:
         close(model(SEQUENCES)[0], torch.cat(alone))
@@ -134,10 +131,32 @@ def test_a_hybrid_runs_on_a_cpu_although_its_gpu_kernels_are_installed(tmp_path,
     bound = bind("chunk_gated_delta_rule", "fla")(written)
     for name in ("fla", "fla.ops", "fla.ops.gated_delta_rule"):
         del sys.modules[name]
-    importlib.invalidate_caches()
     monkeypatch.setattr(code, "torch_chunk_gated_delta_rule", bound)
     with pytest.raises(RuntimeError, match="no GPU"):
         plain.logprobs(plain.language_model(folder), batch)
 
     config = ReferenceConfig(model=folder, gpus=0)
     close(load_language_model("reference", config, vocab_size=288)(batch), expected)
+
+
+@pytest.mark.parametrize("whole", [None, ["lm_head"]])
+def test_an_adapter_that_trained_on_a_wrappers_text_model_alone_loads_into_it(whole, tmp_path):
+    base = plain.language_model(tiny_family("qwen3_5"))
+    settings = peft.LoraConfig(target_modules="all-linear", modules_to_save=whole)
+    theirs = peft.get_peft_model(base, settings)
+    plain.disturb(theirs)
+    theirs.save_pretrained(tmp_path)
+    config = TrainerConfig(model=str(tmp_path))
+    check_model("policy", config)
+    ours = language_model(str(tmp_path))
+    assert isinstance(ours.pretrained, transformers.Qwen3_5ForConditionalGeneration)
+    close(ours(SEQUENCES), plain.logprobs(theirs, SEQUENCES), 1e-3)
+    critic = load_value_model("critic", config)
+    close(critic.hidden_states(SEQUENCES), ours.hidden_states(SEQUENCES))
+
+
+def test_a_template_that_only_the_processor_has_is_the_roles_template(tmp_path):
+    folder = plain.rewritten(tiny_family("gemma4"), tmp_path, dict)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
+    vocabulary = Vocabulary.load("policy", TrainerConfig(model=folder))
+    assert vocabulary.tokenizer.chat_template == "{{ messages }}"

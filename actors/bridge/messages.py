@@ -39,7 +39,7 @@ def read_message(turn: Any, where: str) -> Message:
 
 def read_tools(value: Any, where: str) -> Tools:
     """From a list of schemas or its JSON, with or without OpenAI's `function` around each."""
-    return [_without_gaps(_function(each, where)) for each in _listed(value, where)]
+    return [without_gaps(_function(each, where)) for each in _listed(value, where)]
 
 
 def as_reply(message: Message) -> Reply:
@@ -157,12 +157,12 @@ def _function(value: Any, where: str) -> dict[str, Any]:
     return {"type": "function"} | outer
 
 
-def _without_gaps(schema: Any) -> Any:
-    """Parquet gives each row the keys of all rows. In a schema, only a default can be null."""
+def without_gaps(schema: Any) -> Any:
+    """Arrow gives each object the keys of all rows, as nulls. A schema's default may be null."""
     if isinstance(schema, dict):
         kept = ((key, item) for key, item in schema.items() if item is not None or key == "default")
-        return {key: _without_gaps(item) for key, item in kept}
-    return [_without_gaps(item) for item in schema] if isinstance(schema, list) else schema
+        return {key: without_gaps(item) for key, item in kept}
+    return [without_gaps(item) for item in schema] if isinstance(schema, list) else schema
 
 
 def _listed(value: Any, where: str) -> list[Any]:

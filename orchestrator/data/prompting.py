@@ -46,8 +46,9 @@ class PromptTemplate:
             )
 
     def render(self, record: Mapping[str, Any]) -> str:
+        values = {fold(name): value for name, value in record.items()} | dict(record)
         try:
-            text = self._template.render({fold(k): v for k, v in record.items()} | dict(record))
+            text = self._template.render(values)
         except jinja2.UndefinedError as error:
             raise BadRow(
                 f"data.prompt_template: {error}. The row has {show(list(record))}"
@@ -56,6 +57,10 @@ class PromptTemplate:
             raise BadRow(f"data.prompt_template fails: {str(error)!r:.200}") from None
         if not text.strip():
             raise BadRow("data.prompt_template gives no text")
+        if not any(str(values.get(name, "")).strip() for name in self.columns):
+            raise BadRow(
+                f"data.prompt_template reads {show(self.columns)}, which the row has empty"
+            )
         return text
 
 

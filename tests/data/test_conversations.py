@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow.parquet
 import pytest
 
 from actors.bridge.markup import Markup
@@ -50,16 +51,19 @@ def test_a_column_is_a_value_and_never_a_template(jsonl):
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{{ questoin }}", r"'questoin' is undefined. The row has \['q', 'hint'\]"),
+        ("{{ questoin }}", r"'questoin' is undefined. The row has \['q', 'hint', 'blank'\]"),
         ("{{ q }} {{ hint }}", "null"),
         ("{{ q.__class__.__name__ }}", "unsafe"),
         ("{{ q", "line 1"),
+        ("Q: {{ blank }}", r"\['blank'\], which the row has empty"),
         ("Q: {q}", "names no column"),
     ],
 )
 def test_a_template_that_cannot_give_the_prompt_is_refused_with_the_cause(jsonl, template, cause):
     with pytest.raises(InputError, match=f"data.prompt_template.*{cause}"):
-        one(load_prompts, jsonl([{"q": "Hi", "hint": None}]), prompt_template=template)
+        one(
+            load_prompts, jsonl([{"q": "Hi", "hint": None, "blank": " "}]), prompt_template=template
+        )
 
 
 def test_other_wording_is_other_data_to_a_resumed_run(jsonl):
@@ -114,6 +118,15 @@ def test_openais_null_content_and_arguments_as_text_are_read_with_the_reasoning(
         "reasoning_content": "Hm",
         "tool_calls": [call("weather", "Oslo")],
     }
+
+
+def test_in_parquet_a_call_does_not_gain_the_arguments_of_other_rows(tmp_path):
+    functions = [{"name": "f", "arguments": {"city": "Oslo"}}, {"name": "g", "arguments": {"n": 1}}]
+    turns = [{"role": "assistant", "tool_calls": [{"function": each}]} for each in functions]
+    table = pyarrow.Table.from_pylist([{"messages": [*chat("Hi"), turn]} for turn in turns])
+    pyarrow.parquet.write_table(table, path := tmp_path / "rows.parquet")
+    read = [each.response["tool_calls"][0]["function"] for each in load_demonstrations(path)]
+    assert read == functions
 
 
 @pytest.mark.parametrize("tools", [["hammer"], [{"id": 3}], "{'a': 1}", 7])

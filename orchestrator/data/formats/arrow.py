@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from actors.bridge.messages import without_gaps
 from orchestrator.data.records import BadSource, Records
 from orchestrator.data.sources import Source
 
@@ -74,4 +76,8 @@ def _quiet_datasets(failure: str) -> Iterator[Any]:
 def _rows(batches: Iterable[dict[str, list[Any]]]) -> Iterator[dict[str, Any]]:
     for batch in batches:
         batch.pop("__index_level_0__", None)  # pandas' index
+        for cell in chain.from_iterable(batch.values()):
+            for turn in cell if isinstance(cell, list) else ():
+                if isinstance(turn, dict) and "tool_calls" in turn:
+                    turn["tool_calls"] = without_gaps(turn["tool_calls"])
         yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))

@@ -9,6 +9,7 @@ from actors.bridge import Floats, PolicyCodec, ReferenceCodec, Transcript, Vocab
 from actors.config import LossConfig, PolicyConfig, RolloutConfig
 from actors.models.loading import load_language_model
 from actors.models.placement import resolve_dtype
+from actors.models.rounding import rounded_otherwise
 from actors.ragged import flat, spread
 from actors.reference import reference_logprobs
 from actors.rendezvous import World
@@ -44,6 +45,13 @@ class Policy(Trainer):
 
     def logprobs(self, transcripts: Sequence[Transcript]) -> list[Floats]:
         return self.infer([self.codec.encode(transcript) for transcript in transcripts])
+
+    def rounding_noise(self, transcripts: Sequence[Transcript]) -> list[Floats]:
+        """How far each action's log-prob moves when the same weights are rounded otherwise."""
+        plain = self.logprobs(transcripts)
+        with rounded_otherwise(self.model, resolve_dtype(self.config.dtype)):
+            moved = self.logprobs(transcripts)
+        return [abs(first - second) for first, second in zip(plain, moved, strict=True)]
 
     def reference_logprobs(self, transcripts: Sequence[Transcript]) -> list[ReferenceLogprobs]:
         """Play the reference too: without its adapters, this model is the initial policy."""

@@ -19,6 +19,7 @@ from orchestrator.algorithm.config import AlgorithmConfig
 from orchestrator.cluster.shares import divide
 from orchestrator.ppo import evidence
 from orchestrator.ppo.experience import Batch
+from orchestrator.ppo.sampler_check import logprob_gap
 from orchestrator.rewarding.mix import RewardMix
 from tests.runs import Run, tiny_settings
 
@@ -48,7 +49,7 @@ def driver(_: Path, count: int = 4096, length: int = 2048) -> None:
         for examples in (for_policy, for_critic):
             weighted = [Weighted(examples[index], weight) for index, weight in minibatch.items()]
             divide([length] * len(weighted), 8)
-    evidence.logprob_gap(batch, logprobs, True, config, print)
+    logprob_gap(batch.samples, logprobs)
     evidence.explained_variance(episodes, config.gamma)
     batch.kl(logprobs)
     print(f"driver: {time.perf_counter() - began:.2f} s for {count} sequences of {length} tokens")

@@ -15,6 +15,7 @@ from orchestrator.ppo.experience import Batch
 from orchestrator.ppo.flight import Flight
 from orchestrator.ppo.pipeline import Pipeline
 from orchestrator.ppo.roles import Roles
+from orchestrator.ppo.sampler_check import SamplerCheck, logprob_gap
 from orchestrator.rewarding.mix import RewardMix
 from orchestrator.run.journal import Journal
 from orchestrator.run.stage import Outcome
@@ -31,6 +32,7 @@ class PPO:
         self.mix = RewardMix(config.rewards, config.algorithm.unfinished_penalty)
         self.roles = Roles(config, fleet, self.mix)
         self.pipeline = Pipeline(config, findings.train, self.roles)
+        self.sampler_check = SamplerCheck(config, self.roles, journal)
         self.kl_coef = config.algorithm.kl_coef
         self.kl = 0.0
 
@@ -67,7 +69,9 @@ class PPO:
             await self.pipeline.settle()
 
         logprobs = batch.old_logprobs or policy.outputs
-        gap = evidence.logprob_gap(batch, logprobs, exact, algorithm, self.journal.warn)
+        gap = logprob_gap(batch.samples, logprobs)
+        with phase("sync"):
+            await self.sampler_check.verify(step, batch.samples, gap)
         metrics |= {"rollout/logprob_gap": gap, "rollout/staleness": staleness}
         metrics |= {**policy.metrics, **critic.metrics}
         metrics |= evidence.explained_variance(episodes, algorithm.gamma)

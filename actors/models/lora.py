@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from actors.config import LoraConfig
 from actors.errors import InputError
@@ -34,11 +33,20 @@ class Adapter:
     """The target is stored as [inputs, outputs], so `b @ a` must be transposed."""
 
 
-def plain_tensors(model: "RoleModel") -> dict[str, nn.Parameter]:
-    """Every base weight under its name in a saved checkpoint, tied ones once. Reads no values."""
-    parameters = base_parameters(model.pretrained)
-    saved = _saved_names(model.pretrained, parameters)
-    return {saved[name]: parameter for name, parameter in parameters.items()}
+def plain_tensors(model: "RoleModel") -> dict[str, Tensor]:
+    """The weights and persistent buffers that text passes through, tied ones once.
+
+    They have the names that the model would give them without adapters. Reads no values.
+    """
+    pretrained = model.pretrained
+    parts = (text_model(pretrained), pretrained.get_output_embeddings())
+    waiting = {tensor for part in parts for tensor in part.state_dict(keep_vars=True).values()}
+    tensors = {}
+    for name, tensor in pretrained.state_dict(keep_vars=True).items():
+        if tensor in waiting and ".lora_" not in name:
+            waiting.remove(tensor)
+            tensors[name.replace(".base_layer.", ".")] = tensor
+    return tensors
 
 
 def adapters(model: "RoleModel") -> list[Adapter]:
@@ -58,31 +66,6 @@ def adapters(model: "RoleModel") -> list[Adapter]:
 
 def layers(pretrained: Any) -> dict[str, Any]:
     return {name: layer for name, layer in pretrained.named_modules() if hasattr(layer, "lora_A")}
-
-
-def base_parameters(pretrained: Any) -> dict[str, nn.Parameter]:
-    """The parameters as the model would name them without adapters."""
-    return {
-        name.replace(".base_layer.", "."): parameter
-        for name, parameter in pretrained.named_parameters()
-        if ".lora_" not in name
-    }
-
-
-def _saved_names(pretrained: Any, parameters: dict[str, nn.Parameter]) -> dict[str, str]:
-    """transformers renames some weights as it saves them, and has no public way to ask how.
-
-    A weight that it also cuts up, such as fused experts, keeps the name that it has in memory.
-    """
-    from transformers.core_model_loading import revert_weight_conversion
-
-    stand_ins = {
-        name: torch.empty(getattr(parameter, "ds_shape", parameter.shape), device="meta")
-        for name, parameter in parameters.items()
-    }
-    saved = revert_weight_conversion(pretrained, dict(stand_ins))
-    renamed = {id(tensor): name for name, tensor in saved.items()}
-    return {name: renamed.get(id(tensor), name) for name, tensor in stand_ins.items()}
 
 
 def attach(role: str, pretrained: Any, config: LoraConfig, whole: list[nn.Parameter]) -> None:

@@ -23,7 +23,7 @@ class Completion(NamedTuple):
 
 
 class Engine(Protocol):
-    def generate(self, jobs: Sequence[Job]) -> Iterator[list[Completion]]:
+    def generate(self, jobs: Sequence[Job], max_new_tokens: int) -> Iterator[list[Completion]]:
         """Yield completions as they finish."""
 
     def connect(self, plugs: Sequence[tuple[Plug, int]]) -> None:

@@ -22,6 +22,7 @@ class Rollout:
         self.version: int | None = None
         """None while the engine does not hold a whole set of weights."""
         self._max_prompt_tokens = max_prompt_tokens
+        self._max_new_tokens = config.max_new_tokens
         self._engine_name = engine_name(config)
         self.engine: Engine
         if self._engine_name == "vllm":
@@ -46,9 +47,9 @@ class Rollout:
         self.version = version
 
     def generate(
-        self, requests: Sequence[Request], version: int
+        self, requests: Sequence[Request], version: int, limit: int | None = None
     ) -> Iterator[dict[int, list[Sample]]]:
-        """Yield the samples of finished requests, by the request's index."""
+        """Yield the samples of finished requests, by the request's index. `limit` shortens them."""
         if self.version != version:
             held = "no whole set" if self.version is None else f"version {self.version}"
             raise RunError(f"rollout: asked for weights version {version}, but it holds {held}.")
@@ -58,7 +59,8 @@ class Rollout:
         jobs = [Job(prompts[i].ids, seed) for i, r in enumerate(requests) for seed in r.seeds]
         done: dict[int, list[Completion]] = {}
         lot: dict[int, list[Sample]] = {}
-        for completions in self.engine.generate(jobs):
+        most = self._max_new_tokens
+        for completions in self.engine.generate(jobs, min(limit or most, most)):
             for completion in completions:
                 index = owners[completion.job]
                 done.setdefault(index, []).append(completion)

@@ -28,6 +28,7 @@ class TransformersEngine(Sleeper):
         self._receiver = Receiver()
         frozen = FrozenConfig(
             model=policy.model,
+            revision=policy.revision,
             dtype=policy.dtype,
             trust_remote_code=policy.trust_remote_code,
             packing=False,
@@ -48,11 +49,11 @@ class TransformersEngine(Sleeper):
         if waiting:
             raise SyncFailed(f"{len(waiting)} tensors never came, such as {min(waiting)}")
 
-    def generate(self, jobs: Sequence[Job]) -> Iterator[list[Completion]]:
+    def generate(self, jobs: Sequence[Job], max_new_tokens: int) -> Iterator[list[Completion]]:
         waiting = sorted(range(len(jobs)), key=lambda index: -len(jobs[index].prompt_ids))
         while waiting:
             width = len(jobs[waiting[0]].prompt_ids)
-            count = max(self._config.micro_batch_tokens // (width + self._config.max_new_tokens), 1)
+            count = max(self._config.micro_batch_tokens // (width + max_new_tokens), 1)
             batch, waiting = waiting[:count], waiting[count:]
             ids = torch.zeros(len(batch), width, dtype=torch.long)
             mask = torch.zeros_like(ids)
@@ -65,7 +66,7 @@ class TransformersEngine(Sleeper):
             self.model.pretrained.generate(
                 input_ids=ids.to(default_device()),
                 attention_mask=mask.to(default_device()),
-                max_new_tokens=self._config.max_new_tokens,
+                max_new_tokens=max_new_tokens,
                 logits_processor=[sampler.choose],
                 stopping_criteria=[sampler.finished],
                 use_cache=True,

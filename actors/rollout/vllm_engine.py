@@ -16,7 +16,7 @@ from actors.models.source import ModelSource
 from actors.rollout.engine import Completion, Job
 from actors.weights.plug import Plug, SyncFailed
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # This worker is the engine's process already.
     "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB
@@ -28,9 +28,11 @@ def engine_arguments(
     config: RolloutConfig, policy: PolicyConfig, longest: int, on_gpu: bool
 ) -> dict[str, Any]:
     source = ModelSource.resolve("policy", policy)
-    arguments = {
+    arguments: dict[str, Any] = {
         "model": source.base,
-        "hf_overrides": {"vocab_size": source.config.vocab_size},
+        "revision": source.revision,
+        "hf_overrides": _overrides(source.config),
+        "language_model_only": True,
         "trust_remote_code": policy.trust_remote_code,
         "load_format": "dummy",  # Every weight comes from the trainer.
         "dtype": str(resolve_dtype(policy.dtype)).removeprefix("torch."),
@@ -51,7 +53,18 @@ def engine_arguments(
         share = 0.6 if config.group else 0.85
         arguments["gpu_memory_utilization"] = share * min(config.gpus or 1, 1)
         arguments["enable_sleep_mode"] = config.group is not None
+    else:
+        # The CPU's kernel rotates only the first head of latent attention.
+        arguments["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
     return arguments | config.engine_args
+
+
+def _overrides(config: Any) -> dict[str, Any]:
+    """An adapter may have grown the vocabulary that the base's own config states."""
+    text = config.get_text_config()
+    grown = {"vocab_size": text.vocab_size}
+    nested = {key: grown for key in config.sub_configs if getattr(config, key, None) is text}
+    return nested or grown
 
 
 class VllmEngine:
@@ -63,7 +76,7 @@ class VllmEngine:
         vocab_size: int,
         longest: int,
     ) -> None:
-        os.environ.update(_ENVIRONMENT | dict(os.environ))
+        os.environ.update(ENVIRONMENT | dict(os.environ))
         from vllm import LLM
 
         self._config = config
@@ -91,7 +104,7 @@ class VllmEngine:
         if failure := next(filter(None, self._llm.collective_rpc("sync_failure")), None):
             raise SyncFailed(failure)
 
-    def generate(self, jobs: Sequence[Job]) -> Iterator[list[Completion]]:
+    def generate(self, jobs: Sequence[Job], max_new_tokens: int) -> Iterator[list[Completion]]:
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
@@ -102,7 +115,7 @@ class VllmEngine:
                 seed=job.seed,
                 temperature=1.0,  # See Extension.shape_logits.
                 top_p=self._config.top_p,
-                max_tokens=self._config.max_new_tokens,
+                max_tokens=max_new_tokens,
                 ignore_eos=True,
                 stop_token_ids=list(self._codec.stop_ids),
                 logprobs=0,

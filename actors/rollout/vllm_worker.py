@@ -1,4 +1,4 @@
-"""What runs inside vLLM's workers. No other module reaches into vLLM's internals."""
+"""What runs inside vLLM's workers. It and `vllm_reload` alone reach into vLLM's internals."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +12,8 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateInfo,
 )
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-from vllm.model_executor.model_loader.reload import (
-    finalize_layerwise_reload,
-    initialize_layerwise_reload,
-)
 
+from actors.rollout.vllm_reload import Reload
 from actors.weights.plug import Plug, SyncFailed
 from actors.weights.receiver import Receiver
 
@@ -50,8 +46,7 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
 
     def start_weight_update(self) -> None:
         self.failure = None
-        self._expected = {name for name, _ in self.model.named_parameters()}
-        initialize_layerwise_reload(self.model)
+        self._reload = Reload(self.model, self.model_config)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         # The inherited method ends by synchronising the accelerator, which a CPU does not have.
@@ -62,25 +57,13 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
     def receive_weights(self, update_info: Version) -> None:
         # A failure is kept, not raised, so that the reload is finished and can be tried again.
         try:
-            loaded = self.model.load_weights(self._receiver.tensors(update_info.version))
+            self._reload.load(self._receiver.tensors(update_info.version, as_saved=True))
         except SyncFailed as failure:
             self.failure = str(failure)
-            return
-        # Quantised layers have scales that vLLM computes, and no checkpoint holds.
-        checkable = loaded is not None and not self.model_config.quantization
-        if checkable and (missing := self._expected - set(loaded)):
-            self.failure = f"{len(missing)} tensors never came, such as {min(missing)}"
+            self._receiver.close()
 
     def finish_weight_update(self) -> None:
-        finalize_layerwise_reload(self.model, self.model_config)
-        if self.device.type == "cpu":
-            self._repack_tied_head()
-
-    def _repack_tied_head(self) -> None:
-        """On a CPU a head multiplies by a packed copy, which reloading a tied one leaves stale."""
-        for module in self.model.modules():
-            if isinstance(module, ParallelLMHead) and module.weight.numel():
-                module.quant_method.process_weights_after_loading(module)
+        self._reload.finish()
 
     def shutdown(self) -> None:
         self._receiver.close()

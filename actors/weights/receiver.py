@@ -1,11 +1,12 @@
 """An engine's side of a weight sync."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
 from actors.models.placement import default_device
-from actors.weights import bucket
+from actors.weights import bucket, naming
 from actors.weights.channel import BROKEN, Inlet
 from actors.weights.plug import Plug, SyncFailed
 
@@ -33,21 +34,25 @@ class Receiver:
             self._channel.close()
         self._channel = None
 
-    def tensors(self, version: int) -> Iterator[bucket.Named]:
-        """All tensors of that version. Raises SyncFailed unless each arrived intact."""
+    def tensors(self, version: int, as_saved: bool = False) -> Iterator[bucket.Named]:
+        """All tensors of that version, as transformers holds them, or as it would save them.
+
+        Raises SyncFailed unless each arrived intact.
+        """
         try:
-            yield from self._merged(version)
+            if self._channel is None:
+                raise SyncFailed("no channel to the trainer is open")
+            manifest = self._channel.hear()
+            if manifest["version"] != version:
+                raise SyncFailed(f"expected version {version}, but {manifest['version']} came")
+            tensors = self._merged(self._channel, manifest)
+            yield from naming.as_saved(tensors, manifest["architecture"]) if as_saved else tensors
         except (*BROKEN, SyncFailed) as error:
             self.close()
             raise SyncFailed(f"receiving failed: {error}") from None
 
-    def _merged(self, version: int) -> Iterator[bucket.Named]:
-        if self._channel is None:
-            raise SyncFailed("no channel to the trainer is open")
-        manifest = self._channel.hear()
-        if manifest["version"] != version:
-            raise SyncFailed(f"expected version {version}, but {manifest['version']} came")
-        adapters = manifest["adapters"]
+    def _merged(self, channel: Inlet, manifest: dict[str, Any]) -> Iterator[bucket.Named]:
+        adapters, device = manifest["adapters"], default_device()
         factors: dict[str, Tensor] = {}
         missing = set(manifest["names"])
 
@@ -57,7 +62,7 @@ class Receiver:
             merged: Tensor = base.to(delta.device) + (delta.T if transposed else delta)
             return merged.to(base.dtype)
 
-        for name, tensor in self._arrivals(self._channel):
+        for name, tensor in self._arrivals(channel):
             missing.discard(name)
             if name.rpartition("/")[0] in adapters:
                 factors[name] = tensor
@@ -67,9 +72,9 @@ class Receiver:
                 yield name, tensor
         if missing:
             raise SyncFailed(f"{len(missing)} tensors never came, such as {min(missing)}")
-        # vLLM reloads a layer whole, so those without an adapter are handed over again too.
+        # An engine is overwritten whole, and some of vLLM's loaders change what they are handed.
         for name, base in self._base.items():
-            yield name, merge(name, base) if name in adapters else base.to(default_device())
+            yield name, merge(name, base) if name in adapters else base.to(device, copy=True)
 
     @staticmethod
     def _arrivals(channel: Inlet) -> Iterator[bucket.Named]:

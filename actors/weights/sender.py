@@ -12,6 +12,7 @@ from actors.models.lora import adapters, plain_tensors
 from actors.models.placement import default_device
 from actors.weights import bucket
 from actors.weights.channel import BROKEN, Outlet
+from actors.weights.naming import describe
 from actors.weights.plug import Plug, SyncFailed
 
 Gather = Callable[[Sequence[nn.Parameter]], AbstractContextManager[None]]
@@ -29,10 +30,11 @@ class Sender:
         self._bucket_bytes = max(int(config.bucket_mb * 2**20), 1)
         self._outlets: list[Outlet] = []
         self._base = plain_tensors(model)
+        self._architecture = describe(model.pretrained)
         self._adapters = {
             adapter.target: (adapter.scale, adapter.transposed) for adapter in adapters(model)
         }
-        self._factors = {
+        self._factors: dict[str, Tensor] = {
             f"{adapter.target}/{name}": factor
             for adapter in adapters(model)
             for name, factor in (("a", adapter.a), ("b", adapter.b))
@@ -48,16 +50,18 @@ class Sender:
         return [outlet.plug for outlet in self._outlets]
 
     def send(self, version: int, everything: bool) -> int:
-        """Send the tensors that train, or `everything` for a new engine. Returns the bytes sent."""
-        parameters = self._factors | {
-            name: p for name, p in self._base.items() if everything or p.requires_grad
+        """Returns the bytes sent. Under LoRA, only a new engine needs `everything`."""
+        everything = everything or not self._adapters
+        outgoing = self._factors | {
+            name: tensor
+            for name, tensor in self._base.items()
+            if everything or tensor.requires_grad
         }
+        manifest = {"version": version, "names": list(outgoing), "adapters": self._adapters}
         # A rank whose channel breaks must go on gathering, or the other ranks would hang.
-        failure = self._put(
-            {"version": version, "names": list(parameters), "adapters": self._adapters}
-        )
+        failure = self._put(manifest | {"architecture": self._architecture})
         sent = 0
-        for tensors in bucket.fill(self._whole(parameters), self._bucket_bytes):
+        for tensors in bucket.fill(self._whole(outgoing), self._bucket_bytes):
             if self._outlets:
                 label, data = bucket.pack(tensors)
                 failure = self._put(label, data)
@@ -82,10 +86,14 @@ class Sender:
         while self._outlets:
             self._outlets.pop().close()
 
-    def _whole(self, parameters: dict[str, nn.Parameter]) -> Iterator[bucket.Named]:
-        for name, parameter in parameters.items():
-            with self._gathered([parameter]):
+    def _whole(self, tensors: dict[str, Tensor]) -> Iterator[bucket.Named]:
+        for name, tensor in tensors.items():
+            if not isinstance(tensor, nn.Parameter):
+                # A buffer is never sharded, and keeps its precision in the trainer too.
+                yield name, tensor.to(default_device())
+                continue
+            with self._gathered([tensor]):
                 # A gathered weight is freed on leaving the block, so it has to be copied out.
-                sharded = hasattr(parameter, "ds_id")
-                tensor = parameter.detach().to(default_device(), self._dtype, copy=sharded)
-            yield name, tensor
+                sharded = hasattr(tensor, "ds_id")
+                whole = tensor.detach().to(default_device(), self._dtype, copy=sharded)
+            yield name, whole

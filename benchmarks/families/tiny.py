@@ -25,7 +25,7 @@ _SIZES = {
     "num_kv_heads linear_num_heads linear_num_key_heads linear_num_value_heads o_groups": 2,
     "num_key_value_heads swa_num_key_value_heads n_groups mamba_n_groups": 1,
     "head_dim swa_head_dim query_pre_attn_scalar mamba_d_head mamba_head_dim": 32,
-    "linear_head_dim linear_key_head_dim linear_value_head_dim": 32,
+    "linear_head_dim linear_key_head_dim linear_value_head_dim": 64,
     "mamba_n_heads mamba_num_heads num_experts num_local_experts n_routed_experts": 4,
     "moe_num_experts zero_expert_num": 4,
     "num_experts_per_tok num_experts_per_token moe_k moe_topk n_group": 2,
@@ -44,6 +44,7 @@ _MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.
 _QWEN3_5 = {"rope_parameters": _MROPE | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}}
 _GEMMA4 = {"global_head_dim": 64}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+_SIGMOID_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _VISION = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 # What a default config leaves out, or what follows from sizes that were shrunk.
 PARTICULARS = {
@@ -55,11 +56,14 @@ PARTICULARS = {
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 96, "moe_top_k": 2},
     },
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_v3": _SIGMOID_ROUTER,
+    "deepseek_v32": _SIGMOID_ROUTER,
     "ernie4_5_moe": {"moe_layer_end_index": 1},
     "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 96},
     "gemma4": {"vision_config": {"model_type": "gemma4_vision", **_VISION}},
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
+    "glm4_moe": {"head_dim": 32},
     "granitemoehybrid": {"layer_types": _HYBRID},
     "hunyuan_v1_dense": {"head_dim": 32},
     "hunyuan_v1_moe": {"head_dim": 32},

@@ -38,16 +38,19 @@ class Engines:
         version: int,
         deliver: Callable[[dict[int, list[Sample]]], None],
         policy_waits: bool = True,
+        limit: int | None = None,
     ) -> None:
         """Deliver each request's samples once, by its index, as they finish.
 
         Unless the policy waits, it has moved on by the time that a new engine needs `version`.
+        A `limit` ends responses before `rollout.max_new_tokens`.
         """
         delivered: set[int] = set()
 
         def task(share: Sequence[int]) -> Task:
             async def run(worker: Worker) -> None:
-                async for lot in worker.stream("generate", [requests[i] for i in share], version):
+                own = [requests[index] for index in share]
+                async for lot in worker.stream("generate", own, version, limit):
                     if new := {share[i]: s for i, s in lot.items() if share[i] not in delivered}:
                         delivered.update(new)
                         deliver(new)
@@ -93,7 +96,8 @@ class Engines:
             map(_outcome, [sending, *(engine.call("receive", version) for engine in engines)])
         )
         self._holds |= {w: version for w, bad in zip(engines, outcomes[1:], strict=True) if not bad}
-        failures = [outcome for outcome in outcomes if outcome]
+        # An engine that refuses the weights knows why. The sender only sees it leave.
+        failures = [outcome for outcome in (*outcomes[1:], outcomes[0]) if outcome]
         self._wired = [] if failures else members
         return failures
 

@@ -1,48 +1,17 @@
-"""What a step can show of itself: the check of sampler against trainer, and the metrics."""
+"""What a step can show of itself: its metrics, and some of its samples."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from actors.batches import ReferenceLogprobs, Sample, Values
-from actors.bridge import Floats
-from actors.errors import RunError
 from actors.rewards.columns import response_parts
-from orchestrator.algorithm.config import AlgorithmConfig
 from orchestrator.algorithm.episodes import Episode, discounted
 from orchestrator.ppo.experience import Batch
 from orchestrator.rewarding.mix import Rewards
-
-_EXACT_LIMIT, _NOISY_LIMIT = 1e-3, 0.1
-
-
-def logprob_gap(
-    batch: Batch,
-    trainer: Sequence[Floats],
-    exact: bool,
-    config: AlgorithmConfig,
-    warn: Callable[[str, str], None],
-) -> float:
-    """The mean absolute gap. Where the two must agree `exact`ly, a large one proves a fault."""
-    sampler = np.concatenate([each.sample.logprobs for each in batch])
-    gap = float(np.abs(sampler - np.concatenate(trainer)).mean())
-    limit = config.max_logprob_gap or (_EXACT_LIMIT if exact else _NOISY_LIMIT)
-    found = f"the sampler's log-probs differ from the trainer's by {gap:.3g}, above {limit:g}"
-    if not math.isfinite(gap) or (exact and gap > limit):
-        raise RunError(
-            f"rollout: {found}, so the engine is not running the policy that trains. Check "
-            "rollout.engine_args, or try rollout.engine=transformers."
-        )
-    if gap > limit:
-        warn(
-            "logprob gap",
-            f"{found}. Half precision or stale samples can do that, and so can a fault. Try "
-            "policy.dtype=fp32 with algorithm.max_staleness=0, or raise algorithm.max_logprob_gap.",
-        )
-    return gap
 
 
 def explained_variance(episodes: Sequence[Episode], gamma: float) -> dict[str, float]:

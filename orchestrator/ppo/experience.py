@@ -59,6 +59,10 @@ class Batch(list[Experience]):
         )
 
     @property
+    def samples(self) -> list[Sample]:
+        return [each.sample for each in self]
+
+    @property
     def transcripts(self) -> list[Transcript]:
         return [each.sample.transcript for each in self]
 

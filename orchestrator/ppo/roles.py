@@ -66,6 +66,9 @@ class Roles:
     async def logprobs(self, transcripts: Sequence[Transcript]) -> list[Floats]:
         return await _map(self._policy, "logprobs", transcripts)
 
+    async def rounding_noise(self, transcripts: Sequence[Transcript]) -> list[Floats]:
+        return await _map(self._policy, "rounding_noise", transcripts)
+
     async def values(self, transcripts: Sequence[Transcript]) -> list[Values] | None:
         return await _map(self._critic, "values", transcripts) if self._critic else None
 

@@ -1,19 +1,33 @@
-"""`python -m tests.end_to_end.sabotage ARGS` is `parley ARGS`, but from its second sync on, the
-engine takes the weights and throws them away.
+"""`python -m tests.end_to_end.sabotage ARGS` is `parley ARGS`, with engines that miss weights.
+
+`WITHHOLD="1 PATTERN"` keeps the tensors whose names match from the engine, from version 1 on.
+With `REPLAY=1` it gets their earlier values in their place, so that nothing seems to be missing.
 """
 
+import os
+import re
+
 from actors.rollout.role import Rollout
+from actors.weights.receiver import Receiver
 from orchestrator import launch
 from orchestrator.cli import main
 
 
-class Deaf(Rollout):
-    def receive(self, version):
-        if version == 0:
-            super().receive(version)
-        else:
-            list(self.engine._receiver.tensors(version))
-            self.version = version
+class Deprived(Rollout):
+    def __init__(self, *args, **kwargs):
+        first, pattern = os.environ["WITHHOLD"].split()
+        genuine, earlier = Receiver.tensors, {}
+
+        def tensors(receiver, version, **options):
+            for name, tensor in genuine(receiver, version, **options):
+                if version < int(first) or not re.search(pattern, name):
+                    earlier[name] = tensor.clone()
+                    yield name, tensor
+                elif os.environ.get("REPLAY"):
+                    yield name, earlier[name]
+
+        Receiver.tensors = tensors
+        super().__init__(*args, **kwargs)
 
 
 async def run(*arguments, genuine=launch.run):
@@ -22,7 +36,7 @@ async def run(*arguments, genuine=launch.run):
     from orchestrator.ppo import roles
 
     engine, *others = roles.cast(arguments[0].config, arguments[0])
-    roles.cast = lambda *_: [replace(engine, path="tests.end_to_end.sabotage:Deaf"), *others]
+    roles.cast = lambda *_: [replace(engine, path="tests.end_to_end.sabotage:Deprived"), *others]
     await genuine(*arguments)
 
 

@@ -2,24 +2,13 @@
 
 import json
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 
-from tests import runs
 from tests.runs import Run, survivors, tiny_settings
 from tests.tiny import tiny_model
 
 LEAN = {"data": {"samples_per_prompt": 4}, "algorithm": {"advantage": "grpo", "kl_coef": 0}}
-
-
-def test_a_withheld_sync_stops_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(runs, "PARLEY", [sys.executable, "-m", "tests.end_to_end.sabotage"])
-    run = Run(tiny_settings(tmp_path, policy={"dtype": "fp32"}, **LEAN))
-    run.finish(status=1, PYTHONPATH=str(Path(__file__).parents[2]))
-    assert "the engine is not running the policy that trains" in run.output
-    assert run.column("step") == [1]
 
 
 def test_f31_a_worker_that_cannot_load_ends_the_run_and_leaves_no_process(tmp_path):

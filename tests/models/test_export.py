@@ -12,6 +12,7 @@ from actors.models import lora
 from actors.models.export import export
 from actors.models.loading import load_language_model, load_score_model, load_value_model
 from actors.models.source import ModelSource
+from actors.weights import naming
 from tests.models import plain
 from tests.models.plain import BATCH, DECODERS, SCORED, close, tokens
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -31,12 +32,16 @@ def trained_policy(folder, adapter=LORA, vocab_size=200, **options):
 def test_the_synced_tensors_add_up_to_the_exported_checkpoint(family, tmp_path):
     model = trained_policy(tiny_model(family))
     tensors = {name: tensor.detach().clone() for name, tensor in lora.plain_tensors(model).items()}
-    close(tensors, load_file(f"{tiny_model(family)}/model.safetensors"), 0)
+
+    def as_saved():
+        return dict(naming.as_saved(tensors.items(), naming.describe(model.pretrained)))
+
+    close(as_saved(), load_file(f"{tiny_model(family)}/model.safetensors"), 0)
     for adapter in lora.adapters(model):
         update = adapter.scale * adapter.b @ adapter.a
         tensors[adapter.target] += update.T if adapter.transposed else update
     export(model, tiny_tokenizer("bytes"), tmp_path)
-    close(tensors, load_file(tmp_path / "model.safetensors"))
+    close(as_saved(), load_file(tmp_path / "model.safetensors"))
     close(plain.logprobs(plain.language_model(tmp_path), size=200), model(BATCH))
 
 

@@ -2,27 +2,63 @@
 
 import contextlib
 import gc
+import operator
 import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from actors.batches import Request
-from actors.bridge import Row, Vocabulary
+from actors.bridge import PolicyCodec, Row, Vocabulary
 from actors.config import PolicyConfig, RolloutConfig
 from actors.models.loading import load_language_model
 from actors.models.placement import default_device, resolve_dtype
+from actors.models.rounding import rounded_otherwise
 from actors.rollout.role import Rollout
+from actors.weights.plug import SyncFailed
 from actors.weights.sender import Sender
+from orchestrator.ppo.sampler_check import logprob_gap
 
+_SLOW_IMPORTS = [
+    *("vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "vllm.v1.worker.cpu_model_runner"),
+    *(
+        "vllm.model_executor.layers.quantization.online.base",
+        "actors.rollout.vllm_worker",
+        "actors.rollout.transformers_engine",
+        "peft",
+    ),
+]
+SMALL_CACHE = (
+    {"gpu_memory_utilization": 0.2}
+    if torch.cuda.is_available()
+    else {"num_gpu_blocks_override": 128}
+)
 _rollout = None
 
 
 def process():
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1")
-    return ProcessPoolExecutor(1, get_context("spawn"))
+    context = get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    context.set_forkserver_preload([__name__, *_SLOW_IMPORTS])
+    return ProcessPoolExecutor(1, context)
+
+
+def inspect_models_in_this_process():
+    """vLLM would import itself again in another, for each architecture that is new to its cache."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = operator.call
+
+
+@contextlib.contextmanager
+def picklable_errors():
+    try:
+        yield
+    except ValueError as error:  # pydantic's are not.
+        raise ValueError(str(error)) from error
 
 
 def _start(config, policy):
@@ -31,7 +67,10 @@ def _start(config, policy):
         _rollout.engine._llm.llm_engine.engine_core.shutdown()
     _rollout = None
     gc.collect()
-    _rollout = Rollout(config, policy, max_prompt_tokens=128 - config.max_new_tokens)
+    if config.engine == "vllm":
+        inspect_models_in_this_process()
+    with picklable_errors():
+        _rollout = Rollout(config, policy, max_prompt_tokens=128 - config.max_new_tokens)
 
 
 def _call(method, *args):
@@ -39,22 +78,41 @@ def _call(method, *args):
     return list(result) if method == "generate" else result
 
 
+def _unmissed(version):
+    receiver = _rollout.engine._llm.collective_rpc(lambda w: w.weight_transfer_engine._receiver)[0]
+    whole = {name: each.clone() for name, each in receiver.tensors(version, as_saved=True)}
+
+    def passes_without(withheld):
+        rest = ((name, each.clone()) for name, each in whole.items() if name != withheld)
+        with patch.object(receiver, "tensors", return_value=rest), contextlib.suppress(SyncFailed):
+            _rollout.receive(version)
+        return _rollout.version == version
+
+    unmissed = list(filter(passes_without, whole))
+    assert passes_without(None)
+    return unmissed
+
+
 class Pair:
     def __init__(self, executor, engine, model, policy=None, **settings):
         self.executor = executor
-        self.version = -1
         self.policy = PolicyConfig(model=model, **{"dtype": "fp32"} | (policy or {}))
-        small = {"gpu_memory_utilization": 0.2} if torch.cuda.is_available() else {}
-        usual = {"max_new_tokens": 12, "bucket_mb": 0.02, "sync_timeout": 120, "engine_args": small}
+        usual = {"max_new_tokens": 12, "bucket_mb": 0.02, "sync_timeout": 120}
+        settings["engine_args"] = SMALL_CACHE | settings.get("engine_args", {})
         self.config = RolloutConfig(engine=engine, **usual | settings)
         starting = executor.submit(_start, self.config, self.policy)
         self.vocabulary = Vocabulary.load("policy", self.policy)
-        self.model = load_language_model("policy", self.policy, vocab_size=self.vocabulary.size)
-        self.model.to(default_device())
-        dtype = resolve_dtype(self.policy.dtype)
-        self.sender = Sender(self.model, lambda _: contextlib.nullcontext(), dtype, self.config)
+        self.load(self.policy)
         starting.result()
         self.connect()
+
+    def load(self, policy):
+        """A new trainer for the same engine. `connect` it."""
+        self.policy, self.version = policy, -1
+        self.model = load_language_model("policy", policy, vocab_size=self.vocabulary.size)
+        self.model.to(default_device())
+        dtype = resolve_dtype(policy.dtype)
+        self.sender = Sender(self.model, lambda _: contextlib.nullcontext(), dtype, self.config)
 
     def call(self, method, *args):
         return self.executor.submit(_call, method, *args)
@@ -73,6 +131,12 @@ class Pair:
         finally:
             receiving.result()
 
+    def unmissed(self):
+        """The tensors without which vLLM takes a sync all the same. It ends with a whole one."""
+        trying = self.executor.submit(_unmissed, self.version)
+        self.sender.send(self.version, everything=True)
+        return trying.result()
+
     def sample(self, prompts, seeds=(0, 1, 2, 3)):
         requests = [Request(Row(prompt), tuple(seeds)) for prompt in prompts]
         lots = self.call("generate", requests, self.version).result()
@@ -81,9 +145,11 @@ class Pair:
 
     @torch.no_grad()
     def perturb(self, scale=0.1):
-        for parameter in self.model.parameters():
-            if parameter.requires_grad:
-                parameter.add_(torch.randn_like(parameter), alpha=scale)
+        """Move what an update can: under LoRA the adapters, and else the buffers too."""
+        for tensor in dict.fromkeys(self.model.state_dict(keep_vars=True).values()):
+            buffer = not isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
+            if tensor.requires_grad or (buffer and not self.policy.lora):
+                tensor.add_(torch.randn_like(tensor), alpha=scale)
 
     @torch.no_grad()
     def distribution(self, sample):
@@ -100,3 +166,13 @@ class Pair:
             return self.distribution(sample)[np.arange(len(actions)), actions] - sample.logprobs
 
         return max(np.abs(gaps(sample)).max() for sample in samples)
+
+    @torch.no_grad()
+    def gap_in_noise(self, samples):
+        """The mean gap as a multiple of the policy's rounding noise, as a run compares the two."""
+        codec = PolicyCodec(self.vocabulary, self.policy, self.config)
+        sequences = [codec.encode(sample.transcript) for sample in samples]
+        plain = self.model(sequences)[0]
+        with rounded_otherwise(self.model, resolve_dtype(self.policy.dtype)):
+            noise = (self.model(sequences)[0] - plain).abs().mean().item()
+        return logprob_gap(samples, [plain.cpu().numpy()]) / noise

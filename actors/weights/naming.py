@@ -1,0 +1,54 @@
+"""From the tensors that transformers holds to those of a checkpoint, which is what vLLM reads.
+
+transformers renames weights as it loads them, and fuses, splits or transposes some, such as
+experts. Weights travel in that form, in which adapters can be merged, and the engine undoes it.
+"""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion  # It has no public name.
+
+from actors.weights.bucket import Named
+
+_BLOCK = re.compile(r".*?\.\d+\.[^.]+|.*")
+"""Such as `model.layers.3.mlp`. Tensors that a checkpoint stores as one lie in the same block."""
+
+
+def describe(pretrained: Any) -> str | None:
+    """What `as_saved` needs of a model. None for one with code of its own: that is not renamed."""
+    kind = type(pretrained)
+    if not kind.__module__.startswith("transformers.models."):
+        return None
+    return json.dumps([kind.__name__, pretrained.config.to_json_string()])
+
+
+def as_saved(tensors: Iterable[Named], architecture: str | None) -> Iterator[Named]:
+    """Holds one block at a time, so `tensors` must come in the model's order."""
+    if architecture is None:
+        yield from tensors
+        return
+    for _, block in itertools.groupby(tensors, lambda named: _BLOCK.findall(named[0])[0]):
+        yield from revert_weight_conversion(_skeleton(architecture), dict(block)).items()
+
+
+@functools.cache
+def _skeleton(architecture: str) -> Any:
+    """The model without weights. Not by AutoConfig, whose classes vLLM replaces with its own."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange
+
+    name, settings = json.loads(architecture)
+    kind = getattr(transformers, name)
+    with torch.device("meta"):
+        model = kind(kind.config_class.from_dict(json.loads(settings)))
+    # As transformers chooses them for a new model, but once, and not for every block.
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    model._weight_conversions = [each for each in conversions if not isinstance(each, PrefixChange)]
+    return model

@@ -1,0 +1,96 @@
+"""One policy through vLLM: update it, sync it, and measure the log-prob gap."""
+
+import dataclasses
+import os
+
+import torch
+
+from actors.config import LoraConfig
+from actors.rollout.vllm_engine import ENVIRONMENT
+from benchmarks.families.roles import plain_model
+from orchestrator.ppo.sampler_check import NEGLIGIBLE_GAP, ROUNDING_MARGIN
+from tests.rollout import remote
+
+PROMPTS = ["the cat", "a", "the same long prompt, " * 4]
+UPDATE = 0.05
+"""How far an update moves each weight: half as far as a tiny model's weights are from zero."""
+
+
+def try_sampler(folder: str) -> str:
+    """ "works: GAPS", or why vLLM "cannot run" it or "differs" by itself, or "wrong: DETAIL"."""
+    obstacles = []
+    for dtype in ("fp32", "bf16"):
+        try:
+            with remote.process() as executor:
+                pair = remote.Pair(executor, "vllm", folder, {"dtype": dtype}, bucket_mb=1)
+                gap = max(gaps_in_full_and_under_lora(pair))
+            return f"works: {gap:.0e}" if dtype == "fp32" else f"works: bf16, {gap:.1f} times noise"
+        except Exception as error:
+            fault = _one_line(error)
+        # The fault is Parley's only if vLLM runs the saved model rightly by itself.
+        try:
+            with remote.process() as executor:
+                gap = executor.submit(_gap_of_vllm_alone, folder, dtype).result()
+        except Exception as error:
+            obstacles.append(_one_line(error))
+            continue
+        if gap > {"fp32": NEGLIGIBLE_GAP, "bf16": 0.1}[dtype]:
+            return f"differs: by {gap:.1g} in {dtype}, and in Parley {fault}"
+        return f"wrong: in {dtype}, {fault}"
+    return f"cannot run: {obstacles[-1]}"
+
+
+def gaps_in_full_and_under_lora(pair: remote.Pair) -> tuple[float, float]:
+    full = _gap_after_an_update(pair)
+    pair.load(dataclasses.replace(pair.policy, lora=LoraConfig(rank=2)))
+    pair.connect()
+    return full, _gap_after_an_update(pair)
+
+
+def _gap_after_an_update(pair: remote.Pair) -> float:
+    """The largest gap in fp32, and else the mean one over the noise. Raises if it is too wide."""
+    exact = pair.policy.dtype == "fp32"
+    measure, limit = (pair.gap, NEGLIGIBLE_GAP) if exact else (pair.gap_in_noise, ROUNDING_MARGIN)
+    torch.manual_seed(0)
+    pair.sync()
+    before = pair.sample(PROMPTS)
+    pair.perturb(UPDATE)
+    if not measure(before) > limit:
+        raise AssertionError("the update is too small to show")
+    pair.sync()
+    if not (gap := measure(pair.sample(PROMPTS))) <= limit:
+        raise AssertionError(f"the gap is {gap:.2g}, above {limit:g}")
+    return gap
+
+
+@torch.no_grad()
+def _gap_of_vllm_alone(folder: str, dtype: str) -> float:
+    """The mean gap to transformers when vLLM reads the saved model, with nothing of Parley's."""
+    os.environ.update(ENVIRONMENT)
+    from vllm import LLM, SamplingParams
+
+    remote.inspect_models_in_this_process()
+    torch.compiler.set_stance("force_eager")
+    prompt = list(range(5, 25))
+    with remote.picklable_errors():
+        llm = LLM(
+            folder,
+            dtype={"fp32": "float32", "bf16": "bfloat16"}[dtype],
+            max_model_len=128,
+            enforce_eager=True,
+            language_model_only=True,
+            skip_tokenizer_init=True,
+            distributed_executor_backend="uni",
+            compilation_config={"custom_ops": ["-rotary_embedding"]},
+            **remote.SMALL_CACHE,
+        )
+    settings = SamplingParams(seed=0, max_tokens=16, logprobs=0, ignore_eos=True, detokenize=False)
+    (found,) = llm.generate({"prompt_token_ids": prompt}, settings, use_tqdm=False)[0].outputs
+    ids = torch.tensor([[*prompt, *found.token_ids]])
+    expected = plain_model(folder)(input_ids=ids).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    steps = zip(found.token_ids, found.logprobs, expected, strict=True)
+    return sum(abs(own[token].logprob - row[token].item()) for token, own, row in steps) / 16
+
+
+def _one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

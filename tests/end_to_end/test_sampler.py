@@ -1,0 +1,68 @@
+"""Whole runs in bf16, where rounding must pass and a wrong sampler must not."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.families.tiny import tiny_family
+from tests import runs
+from tests.rollout.remote import SMALL_CACHE
+from tests.runs import Run, tiny_settings
+
+WRONG = "the engine is not running the policy that trains"
+
+
+def bf16_run(folder, engine):
+    """Its policy has experts, and a buffer that routes tokens to them."""
+    settings = tiny_settings(
+        folder,
+        data={"samples_per_prompt": 4},
+        policy={"model": tiny_family("glm4_moe"), "dtype": "bf16", "lr": 1e-2},
+        rollout={"engine": engine, "engine_args": SMALL_CACHE if engine == "vllm" else {}},
+        algorithm={"advantage": "grpo", "kl_coef": 0},
+    )
+    return Run(settings)
+
+
+@pytest.fixture
+def sabotaged(monkeypatch):
+    monkeypatch.setattr(runs, "PARLEY", [sys.executable, "-m", "tests.end_to_end.sabotage"])
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+
+
+@pytest.mark.vllm(device="cpu")
+def test_neither_rounding_nor_staleness_stops_a_run(tmp_path):
+    run = bf16_run(tmp_path, "vllm").finish("algorithm.max_staleness=1")
+    assert run.column("rollout/staleness") == [0, 1, 1]
+    fresh, stale, _ = run.column("rollout/logprob_gap")
+    assert 1e-3 < fresh < stale / 10, "both gaps would stop a run in fp32"
+    assert WRONG not in run.output
+
+
+@pytest.mark.vllm(device="cpu")
+@pytest.mark.usefixtures("sabotaged")
+@pytest.mark.parametrize(
+    ("withheld", "finished", "named"),
+    [(r"1 experts\.3\.", [1], "w13_weight"), ("0 e_score", [], "e_score_correction_bias")],
+    ids=["expert", "buffer"],
+)
+def test_a_withheld_tensor_stops_the_run_before_it_samples(tmp_path, withheld, finished, named):
+    run = bf16_run(tmp_path, "vllm").finish(status=1, WITHHOLD=withheld)
+    (message,) = [line for line in run.output.splitlines() if line.startswith("error: ")]
+    assert "not wholly overwritten" in message
+    assert named in message
+    assert run.column("step") == finished
+
+
+@pytest.mark.usefixtures("sabotaged")
+def test_a_stale_layer_stops_the_run_unless_the_user_asks_for_a_warning(tmp_path):
+    stale_layer = {"WITHHOLD": r"1 layers\.0\.", "REPLAY": "1"}
+    run = bf16_run(tmp_path / "stops", "transformers").finish(status=1, **stale_layer)
+    assert WRONG in run.output
+    assert run.column("step") == [1]
+
+    lenient = ("algorithm.on_logprob_gap=warn", "algorithm.max_staleness=1")
+    run = bf16_run(tmp_path / "warns", "transformers").finish(*lenient, **stale_layer)
+    assert run.output.count(WRONG) == 1
+    assert run.column("step") == [1, 2, 3]

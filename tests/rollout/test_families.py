@@ -1,0 +1,40 @@
+"""One family for each way in which a model's tensors can differ between transformers and vLLM."""
+
+import pytest
+
+from benchmarks.families.sampler import PROMPTS, gaps_in_full_and_under_lora
+from benchmarks.families.tiny import tiny_family
+from orchestrator.ppo.sampler_check import ROUNDING_MARGIN
+from tests.rollout import remote
+
+pytestmark = pytest.mark.vllm(device="cpu")
+
+
+@pytest.fixture
+def pair():
+    with remote.process() as executor:
+        yield lambda family, dtype="fp32": remote.Pair(
+            executor, "vllm", tiny_family(family), {"dtype": dtype}, bucket_mb=1
+        )
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param("gemma4", id="a wrapper with a buffer that scales each layer"),
+        pytest.param("llama4", id="a wrapper with transposed experts"),
+        pytest.param("mixtral", id="experts that are saved one by one, under other names"),
+        pytest.param("gpt_oss", id="experts and sinks that vLLM copies without a loader"),
+        pytest.param("deepseek_v3", id="latent attention and a buffer that routes"),
+    ],
+)
+def test_the_engine_follows_updates_and_misses_any_tensor_that_is_withheld(pair, family):
+    both = pair(family)
+    assert max(gaps_in_full_and_under_lora(both)) < 1e-4
+    assert both.unmissed() == []
+    assert both.gap(both.sample(PROMPTS)) < 1e-4, "failed syncs leave no trace in a whole one"
+
+
+def test_a_hybrid_with_linear_attention_follows_updates(pair):
+    both = pair("qwen3_5", "bf16")  # The CPU build has its kernel in no other precision.
+    assert max(gaps_in_full_and_under_lora(both)) < ROUNDING_MARGIN / 2

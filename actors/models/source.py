@@ -112,7 +112,8 @@ def fixed_rope_length(config: Any) -> int | None:
     limits = []
     for settings in [each for each in rope.values() if isinstance(each, dict)] or [rope]:
         if settings.get("rope_type") == "longrope":
-            limits.append(settings["original_max_position_embeddings"])
+            if settings["short_factor"] != settings["long_factor"]:
+                limits.append(settings["original_max_position_embeddings"])
         elif "dynamic" in settings.get("rope_type", ""):
             limits.append(text.max_position_embeddings)
     return min(limits, default=None)

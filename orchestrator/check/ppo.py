@@ -15,6 +15,7 @@ from actors.bridge.markup import Markup
 from actors.bridge.transcript import Row
 from actors.config import ModelConfig
 from actors.errors import InputError
+from actors.models.source import ModelSource, fixed_rope_length
 from actors.rewards import rewarder_class
 from orchestrator.check.findings import Findings
 from orchestrator.check.prompts import check_prompts, check_template_args
@@ -30,11 +31,16 @@ def check_ppo(config: TrainConfig) -> Findings:
     findings = Findings(config)
     findings.identity["the use of a critic (algorithm.advantage)"] = config.algorithm.needs_critic
     codecs = role_codecs(findings, config)
+    embedded = config.run.address is None and job_id() is None
+    may_have_vllm = not embedded or importlib.util.find_spec("vllm") is not None
     markup = None
     if "policy" in codecs:
         markup = Markup(codecs["policy"].vocabulary, config.policy)
         with findings.collecting():
-            findings.max_prompt_tokens = _prompt_budget(config, codecs["policy"].vocabulary.context)
+            context = codecs["policy"].vocabulary.context
+            if may_have_vllm and config.rollout.engine != "transformers":
+                context = _context_in_vllm(config, context)
+            findings.max_prompt_tokens = _prompt_budget(config, context)
     for key, target in (("train", "train"), ("eval", "held_out")):
         if (source := getattr(config.data, key)) is None:
             continue
@@ -51,9 +57,8 @@ def check_ppo(config: TrainConfig) -> Findings:
         if rows and any(rewarder.where for rewarder in config.rewards.values()):
             _check_filters(findings, f"data.{key}", rows, RewardMix(config.rewards))
     _check_contexts(findings, config, codecs)
-    embedded = config.run.address is None and job_id() is None
     wanted = config.rollout.engine == "vllm" or config.rollout.tensor_parallel > 1
-    if wanted and embedded and not importlib.util.find_spec("vllm"):
+    if wanted and not may_have_vllm:
         findings.add_problems("rollout.engine: vLLM is not installed. Install Parley's vllm extra.")
     return findings
 
@@ -120,6 +125,20 @@ def _require_k1(config: TrainConfig) -> None:
             f"algorithm.kl_estimator: {config.algorithm.kl_estimator} compares token with token, "
             "and the reference has another vocabulary. Use k1."
         )
+
+
+def _context_in_vllm(config: TrainConfig, context: int) -> int:
+    """vLLM chooses LongRoPE's factors by the length limit, and transformers by each sample."""
+    fixed = fixed_rope_length(ModelSource.resolve("policy", config.policy).config) or context
+    longest = config.rollout.max_new_tokens + (config.data.max_prompt_tokens or 1)
+    if fixed < longest <= context:
+        raise InputError(
+            f"rollout.max_new_tokens: with the prompt, a sample may have over {fixed} tokens. vLLM "
+            "then uses the policy's RoPE for long sequences on short ones too, and the trainer "
+            "does not. Lower it or data.max_prompt_tokens, or train a copy of the model whose "
+            "config.json has long_factor's values as short_factor."
+        )
+    return min(fixed, context)
 
 
 def _prompt_budget(config: TrainConfig, context: int) -> int:

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from actors.bridge import PolicyCodec
+from benchmarks.families.tiny import tiny_config, tiny_family
 from orchestrator.check import check
 from orchestrator.config.loader import load
 from orchestrator.config.schema import STAGES, TrainConfig
@@ -60,6 +61,23 @@ def test_a_sound_config_shows_how_each_role_crosses():
     }
     assert found.max_prompt_tokens == 128 - 8
     assert all(each.vocabulary.role == role for role, each in found.roles.items())
+
+
+@pytest.mark.vllm
+def test_samples_stay_within_the_length_up_to_which_vllm_agrees_on_longrope():
+    def found(engine, new, short=1.0):
+        rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32}
+        rope |= {"short_factor": [short] * 16, "long_factor": [8.0] * 16}
+        folder = shutil.copytree(tiny_family("phi3"), Path("phi").absolute(), dirs_exist_ok=True)
+        config = tiny_config("phi3", rope_parameters=rope, original_max_position_embeddings=32)
+        config.save_pretrained(folder)
+        return ppo(policy={"model": str(folder)}, rollout={"engine": engine, "max_new_tokens": new})
+
+    assert found("auto", 8).max_prompt_tokens == 32 - 8
+    assert found("transformers", 8).max_prompt_tokens == 256 - 8
+    (problem,) = found("vllm", 32).problems
+    assert "over 32 tokens" in problem
+    assert found("vllm", 32, short=8.0).problems == []
 
 
 @pytest.mark.parametrize("name", ["chat", "grpo", "sft", "rm"])

@@ -78,6 +78,7 @@ def attach(role: str, pretrained: Any, config: LoraConfig, whole: list[nn.Parame
         name
         for name, layer in pretrained.named_modules()
         if layer in inside and is_linear(layer) and id(layer.weight) not in trained
+        if _takes_adapter(pretrained, name)
     ]
     targets = set()
     for target in config.targets:
@@ -99,6 +100,18 @@ def attach(role: str, pretrained: Any, config: LoraConfig, whole: list[nn.Parame
         peft.inject_adapter_in_model(settings, pretrained, _NAME)
     for parameter in whole:
         parameter.requires_grad_(True)
+
+
+def _takes_adapter(pretrained: Any, name: str) -> bool:
+    """Mamba's kernels read the weight of its output projection, and would pass an adapter by."""
+    import peft
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(peft.LoraConfig(), pretrained, name.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True
 
 
 @contextmanager

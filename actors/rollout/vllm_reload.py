@@ -7,6 +7,7 @@ vLLM then turns them into its kernels' formats, at the addresses that CUDA graph
 """
 
 from collections.abc import Iterable
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.model_loader.reload.meta import materialize_meta_tensor
 from vllm.model_executor.model_loader.reload.utils import get_layer_tensors, get_tensor_load_numel
+from vllm.model_executor.models.interfaces import supports_multimodal
 
 from actors.weights.bucket import Named
 from actors.weights.plug import SyncFailed
@@ -24,18 +26,22 @@ class Reload:
     """Between its start and `finish`, the model cannot run."""
 
     @torch.no_grad()
-    def __init__(self, model: nn.Module, model_config: Any) -> None:
-        self._model: Any = model
+    def __init__(self, model: Any, model_config: Any) -> None:
+        self._model = model
         self._model_config = model_config
+        for parameter in model.parameters():
+            if isinstance(loader := getattr(parameter, "weight_loader", None), partial):
+                update_wrapper(loader, loader.func, ["__name__"], [])  # vLLM asks for its name.
         layerwise.initialize_layerwise_reload(model)
         self._layers = {name: layer for name, layer in model.named_modules() if _is_plain(layer)}
-        self._blanks = {
-            f"{prefix}.{name}".lstrip("."): tensor
-            for prefix, layer in self._layers.items()
-            for name, tensor in _give_memory(layer).items()
-        }
-        for tensor in self._blanks.values():
-            tensor.fill_(torch.nan)
+        # What a wrapper holds beside its text model is never sent. It stays NaN, so a use shows.
+        text = set((model.get_language_model() if supports_multimodal(model) else model).modules())
+        self._blanks: list[tuple[str, str]] = []
+        for prefix, layer in self._layers.items():
+            for name, tensor in _give_memory(layer).items():
+                tensor.fill_(torch.nan)
+                if layer in text:
+                    self._blanks.append((prefix, name))
 
     @torch.no_grad()
     def load(self, tensors: Iterable[Named]) -> None:
@@ -44,7 +50,12 @@ class Reload:
             self._model.load_weights(tensors)
         except (KeyError, ValueError, AssertionError) as error:
             raise SyncFailed(f"vLLM does not take the policy's tensors: {error!r:.300}") from error
-        if stale := [name for name, tensor in self._blanks.items() if not _was_filled(tensor)]:
+        stale = [
+            f"{prefix}.{name}".lstrip(".")
+            for prefix, name in self._blanks
+            if not _was_filled(getattr(self._layers[prefix], name))
+        ]
+        if stale:
             raise SyncFailed(
                 f"{len(stale)} of vLLM's tensors were not wholly overwritten, such as {stale[0]}"
             )
@@ -55,7 +66,11 @@ class Reload:
             method: Any = getattr(layer, "quant_method", None)
             if hasattr(method, "moe_kernel") and next(layer.parameters()).is_cpu:
                 method.moe_kernel = None  # A CPU packs the experts only as it builds this kernel.
-            layerwise._layerwise_process(layer, layerwise.get_layerwise_info(layer))
+            info = layerwise.get_layerwise_info(layer)
+            for name, parameter in layer.named_parameters(recurse=False):
+                if name not in info.restore_metadata[0]:  # The loader made it, as for a bias.
+                    info.kernel_tensors[0].setdefault(name, parameter)
+            layerwise._layerwise_process(layer, info)
         layerwise.finalize_layerwise_reload(self._model, self._model_config)
 
 

@@ -26,7 +26,7 @@ def describe(pretrained: Any) -> str | None:
     kind = type(pretrained)
     if not kind.__module__.startswith("transformers.models."):
         return None
-    return json.dumps([kind.__name__, pretrained.config.to_json_string()])
+    return json.dumps([kind.__name__, pretrained.config.to_diff_dict()])
 
 
 def as_saved(tensors: Iterable[Named], architecture: str | None) -> Iterator[Named]:
@@ -42,13 +42,16 @@ def as_saved(tensors: Iterable[Named], architecture: str | None) -> Iterator[Nam
 def _skeleton(architecture: str) -> Any:
     """The model without weights. Not by AutoConfig, whose classes vLLM replaces with its own."""
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import PrefixChange
+    from transformers.core_model_loading import PrefixChange, Transpose
 
     name, settings = json.loads(architecture)
     kind = getattr(transformers, name)
     with torch.device("meta"):
-        model = kind(kind.config_class.from_dict(json.loads(settings)))
+        model = kind(kind.config_class.from_dict(settings))
     # As transformers chooses them for a new model, but once, and not for every block.
     conversions = get_model_conversion_mapping(model, add_legacy=False)
+    for operation in (step for each in conversions for step in getattr(each, "operations", ())):
+        if isinstance(operation, Transpose):
+            operation.check_dims = False  # transformers reads both forms, and vLLM the published.
     model._weight_conversions = [each for each in conversions if not isinstance(each, PrefixChange)]
     return model

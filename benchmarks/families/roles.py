@@ -16,6 +16,7 @@ from actors.models.export import export
 from actors.models.loading import load_language_model, load_score_model, load_value_model
 from actors.models.preflight import check_model
 from actors.rewards.kinds.model import ModelRewarderConfig
+from benchmarks.families.outcome import Outcome, reason
 
 TOLERANCE = 1e-3
 """Of the largest difference, as a share of the largest expected number."""
@@ -36,8 +37,8 @@ def _sequences() -> list[Tokens]:
 SEQUENCES = _sequences()
 
 
-def try_roles(folder: str) -> dict[str, str]:
-    """For each role: "works", "refused: REASON" by `parley check`, or "wrong: DETAIL"."""
+def try_roles(folder: str) -> dict[str, Outcome]:
+    """For each role: it works, is refused by `parley check`, or is wrong."""
     policy, reference, critic = (
         kind(model=folder, **ON_CPU) for kind in (PolicyConfig, ReferenceConfig, CriticConfig)
     )
@@ -50,17 +51,17 @@ def try_roles(folder: str) -> dict[str, str]:
     }
 
 
-def _outcome(trial: Callable[..., None], role: str, config, ranks: bool = False) -> str:
+def _outcome(trial: Callable[..., None], role: str, config, ranks: bool = False) -> Outcome:
     try:
         try:
             vocabulary = Vocabulary.load(role, config)
             check_model(role, config, vocabulary, ranks=ranks)
         except InputError as refusal:
-            return f"refused: {str(refusal).removeprefix(f'{role}: ')}"
+            return Outcome("refused", reason(InputError(str(refusal).removeprefix(f"{role}: "))))
         trial(role, config, vocabulary)
     except Exception as error:
-        return f"wrong: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    return "works"
+        return Outcome("wrong", reason(error))
+    return Outcome("works")
 
 
 def _try_language_model(role: str, config, vocabulary: Vocabulary) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from actors.config import LoraConfig
 from actors.rollout.vllm_engine import ENVIRONMENT
+from benchmarks.families.outcome import Outcome, reason
 from benchmarks.families.roles import plain_model
 from orchestrator.ppo.sampler_check import NEGLIGIBLE_GAP, ROUNDING_MARGIN
 from tests.rollout import remote
@@ -16,28 +17,26 @@ UPDATE = 0.05
 """How far an update moves each weight: half as far as a tiny model's weights are from zero."""
 
 
-def try_sampler(folder: str) -> str:
-    """ "works: GAPS", or why vLLM "cannot run" it or "differs" by itself, or "wrong: DETAIL"."""
-    obstacles = []
+def try_sampler(folder: str) -> Outcome:
+    """A fault is Parley's only if vLLM runs the saved model rightly by itself."""
     for dtype in ("fp32", "bf16"):
         try:
             with remote.process() as executor:
                 pair = remote.Pair(executor, "vllm", folder, {"dtype": dtype}, bucket_mb=1)
                 gap = max(gaps_in_full_and_under_lora(pair))
-            return f"works: {gap:.0e}" if dtype == "fp32" else f"works: bf16, {gap:.1f} times noise"
+            return Outcome("works", gap=float(gap)) if dtype == "fp32" else Outcome("works in bf16")
         except Exception as error:
-            fault = _one_line(error)
-        # The fault is Parley's only if vLLM runs the saved model rightly by itself.
+            fault = reason(error)
         try:
             with remote.process() as executor:
                 gap = executor.submit(_gap_of_vllm_alone, folder, dtype).result()
         except Exception as error:
-            obstacles.append(_one_line(error))
+            obstacle = reason(error)
             continue
         if gap > {"fp32": NEGLIGIBLE_GAP, "bf16": 0.1}[dtype]:
-            return f"differs: by {gap:.1g} in {dtype}, and in Parley {fault}"
-        return f"wrong: in {dtype}, {fault}"
-    return f"cannot run: {obstacles[-1]}"
+            return Outcome("differs", f"a mean gap of {gap:.1g} in {dtype}")
+        return Outcome("wrong", f"in {dtype}, {fault}")
+    return Outcome("cannot run", obstacle)
 
 
 def gaps_in_full_and_under_lora(pair: remote.Pair) -> tuple[float, float]:
@@ -90,7 +89,3 @@ def _gap_of_vllm_alone(folder: str, dtype: str) -> float:
     expected = plain_model(folder)(input_ids=ids).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
     steps = zip(found.token_ids, found.logprobs, expected, strict=True)
     return sum(abs(own[token].logprob - row[token].item()) for token, own, row in steps) / 16
-
-
-def _one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

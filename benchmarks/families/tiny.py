@@ -39,45 +39,82 @@ _SIZES = {
 SIZES = {key: size for keys, size in _SIZES.items() for key in keys.split()}
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
+
+def _multimodal_rope(*sections, **settings):
+    """`sections` count the pairs of a head's 32 numbers that each axis rotates."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}
+    return {"rope_parameters": rope | settings}
+
+
 _HYBRID = ["linear_attention", "full_attention"]
-_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
-_QWEN3_5 = {"rope_parameters": _MROPE | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}}
+_QWEN2_VL = _multimodal_rope(4, 6, 6)
+_QWEN3_VL = _multimodal_rope(8, 4, 4, mrope_interleaved=True)
+_QWEN3_5 = _multimodal_rope(4, 2, 2, mrope_interleaved=True, partial_rotary_factor=0.5)
+_GLM4V = _multimodal_rope(2, 3, 3, partial_rotary_factor=0.5) | {"head_dim": 32}
+_LFM2 = {"layer_types": ["conv", "full_attention"]}
+_ONE_DENSE = {"first_k_dense_replace": 1}
 _GEMMA4 = {"global_head_dim": 64}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
 _SIGMOID_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _VISION = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+_UNIFIED = {"mm_embed_dim": 64, "mm_posemb_size": 64, "output_proj_dims": 64}
 # What a default config leaves out, or what follows from sizes that were shrunk.
 PARTICULARS = {
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "cohere": {"logit_scale": 0.5},
     "cohere2": {"logit_scale": 0.5},
     "cohere2_moe": {"logit_scale": 0.5},
+    "cosmos3_edge_text": _QWEN3_VL,
     "dbrx": {
         "attn_config": {"kv_n_heads": 1, "clip_qkv": 8.0, "rope_theta": 1e4},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 96, "moe_top_k": 2},
     },
-    "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_v2": {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
     "deepseek_v3": _SIGMOID_ROUTER,
     "deepseek_v32": _SIGMOID_ROUTER,
     "ernie4_5_moe": {"moe_layer_end_index": 1},
+    "ernie4_5_vl_moe_text": _multimodal_rope(6, 6, 4),
+    "falcon": {"ffn_hidden_size": 256},
     "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 96},
     "gemma4": {"vision_config": {"model_type": "gemma4_vision", **_VISION}},
     "gemma4_text": _GEMMA4,
+    "gemma4_unified": {"vision_config": {"model_type": "gemma4_unified_vision", **_UNIFIED}},
     "gemma4_unified_text": _GEMMA4,
     "glm4_moe": {"head_dim": 32},
+    "glm4_moe_lite": _SIGMOID_ROUTER | _ONE_DENSE,
+    "glm4v_moe_text": _GLM4V | {"use_qk_norm": False},
+    "glm4v_text": _GLM4V,
+    "glm_ocr_text": _multimodal_rope(4, 6, 6, partial_rotary_factor=1.0) | {"head_dim": 32},
     "granitemoehybrid": {"layer_types": _HYBRID},
     "hunyuan_v1_dense": {"head_dim": 32},
     "hunyuan_v1_moe": {"head_dim": 32},
+    "hunyuan_vl_text": _multimodal_rope(4, 4, 4, 4) | {"head_dim": 32},
+    "hy_v3": _ONE_DENSE | {"expert_hidden_dim": 32, "route_norm": True, "qk_norm": True},
     "inkling_text": {"logits_mup_width_multiplier": 2.0},
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "full_attn_idxs": None},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": _LFM2 | {"full_attn_idxs": None, "conv_dim": 64, "block_dim": 64},
+    "lfm2_moe": _LFM2,
     "llama4_text": {"num_experts_per_tok": 1, "moe_layers": [1], "interleave_moe_layer_step": 2},
+    "longcat_flash": {
+        "mla_scale_q_lora": True,
+        "mla_scale_kv_lora": True,
+        "zero_expert_type": "identity",
+    },
     "mamba2": {"num_heads": 4},
+    "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "nemotron": {"num_key_value_heads": 1},
+    "paddleocr_vl_text": _QWEN2_VL,
+    "qwen2_5_vl_text": _QWEN2_VL,
+    "qwen2_vl_text": _QWEN2_VL,
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
-    "qwen4_exp_text": _QWEN3_5 | _INDEXER | {"indexer_budget": 64, "indexer_compress_ratio": 4},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"], "n_mamba_heads": 4},
+    "qwen3_vl_moe_text": _QWEN3_VL | {"norm_topk_prob": True},
+    "qwen3_vl_text": _QWEN3_VL,
+    "qwen4_exp_text": _QWEN3_5
+    | _INDEXER
+    | {"indexer_budget": 64, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"},
+    "step3p5": {"sliding_window": 8},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"], "n_mamba_heads": 4, "mamba_headdim": 32},
 }
 
 

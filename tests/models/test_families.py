@@ -11,6 +11,7 @@ from actors.bridge import Vocabulary
 from actors.config import ReferenceConfig, TrainerConfig
 from actors.models.loading import load_language_model, load_value_model
 from actors.models.preflight import check_model
+from benchmarks.families.outcome import Outcome
 from benchmarks.families.roles import SEQUENCES, plain_model, try_roles
 from benchmarks.families.tiny import randomize, tiny_config, tiny_family
 from tests.models import plain
@@ -50,7 +51,7 @@ def built(folder, model_type, **settings):
     ],
 )
 def test_every_role_gives_what_transformers_gives_for_each_sequence_alone(family):
-    assert set(try_roles(tiny_family(family)).values()) == {"works"}
+    assert set(try_roles(tiny_family(family)).values()) == {Outcome("works")}
 
 
 def test_the_trial_of_roles_sees_sequences_that_attend_to_each_other(monkeypatch):
@@ -59,7 +60,7 @@ def test_the_trial_of_roles_sees_sequences_that_attend_to_each_other(monkeypatch
 
     monkeypatch.setattr("actors.models.modules.RoleModel.probe", probe)
     outcomes = try_roles(tiny_family("qwen3")).values()
-    assert all(outcome.startswith("wrong: AssertionError: packed") for outcome in outcomes)
+    assert {(each.verdict, each.reason.split()[0]) for each in outcomes} == {("wrong", "packed")}
 
 
 @pytest.mark.parametrize(

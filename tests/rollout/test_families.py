@@ -38,3 +38,16 @@ def test_the_engine_follows_updates_and_misses_any_tensor_that_is_withheld(pair,
 def test_a_hybrid_with_linear_attention_follows_updates(pair):
     both = pair("qwen3_5", "bf16")  # The CPU build has its kernel in no other precision.
     assert max(gaps_in_full_and_under_lora(both)) < ROUNDING_MARGIN / 2
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param("mamba2", id="a config with infinity, and a layer that takes no adapter"),
+        pytest.param("phi", id="a bias that vLLM makes as it loads"),
+        pytest.param("qwen3_vl_moe", id="experts that transformers reads in either orientation"),
+        pytest.param("gemma4_unified", id="a tower that vLLM builds although it is not used"),
+    ],
+)
+def test_the_engine_follows_updates(pair, family):
+    assert max(gaps_in_full_and_under_lora(pair(family))) < 1e-4

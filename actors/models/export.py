@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from actors.errors import InputError
-from actors.models import files, lora, tuning
+from actors.models import files, lora, naming, tuning
 from actors.models.modules import OFFSET_KEY, HeadModel, RoleModel, head_names
 from actors.models.source import ADAPTER_SETTINGS
 
@@ -60,6 +60,9 @@ def _write_whole(model: RoleModel, folder: Path, changes: dict[str, Any]) -> Non
         weight = tensors[f"{name}.weight"]
         merged = weight.float() + layer.get_delta_weight(layer.active_adapters[0]).float()
         tensors[f"{name}.weight"] = merged.to(weight.dtype)
+    # transformers goes by shape, and would misread square experts in their published form.
+    if not any(t.ndim == 3 and t.shape[1] == t.shape[2] for t in tensors.values()):
+        naming.transpose_as_published(pretrained)
     _mend_generation_config(pretrained)
     pretrained.save_pretrained(folder, state_dict=tensors)
     config = copy.deepcopy(pretrained.config)

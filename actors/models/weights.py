@@ -47,6 +47,11 @@ def read_model(
     classifier = None if outputs is None else classifier_class(source)
     kind = classifier or language_class(source)
     model, lacking = _from_pretrained(role, kind, checkpoint, settings, options)
+    if model.main_input_name != "input_ids":
+        raise InputError(
+            f"{role}: {type(model).__name__} needs {model.main_input_name}, and Parley has only "
+            "text to give it. Use its language model alone"
+        )
     if outputs is not None and classifier is None:
         _swap_output_layer(model, outputs)
         lacking = lacking & model.state_dict().keys() | {"score.weight"}

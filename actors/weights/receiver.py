@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from actors.models import naming
 from actors.models.placement import default_device
-from actors.weights import bucket, naming
+from actors.weights import bucket
 from actors.weights.channel import BROKEN, Inlet
 from actors.weights.plug import Plug, SyncFailed
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from actors.config import RolloutConfig
 from actors.models.lora import adapters, plain_tensors
+from actors.models.naming import describe
 from actors.models.placement import default_device
 from actors.weights import bucket
 from actors.weights.channel import BROKEN, Outlet
-from actors.weights.naming import describe
 from actors.weights.plug import Plug, SyncFailed
 
 Gather = Callable[[Sequence[nn.Parameter]], AbstractContextManager[None]]

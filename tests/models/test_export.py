@@ -8,11 +8,10 @@ from safetensors.torch import load_file
 
 from actors.config import FrozenConfig, LoraConfig, TextConfig, TrainerConfig
 from actors.errors import InputError
-from actors.models import lora
+from actors.models import lora, naming
 from actors.models.export import export
 from actors.models.loading import load_language_model, load_score_model, load_value_model
 from actors.models.source import ModelSource
-from actors.weights import naming
 from tests.models import plain
 from tests.models.plain import BATCH, DECODERS, SCORED, close, tokens
 from tests.tiny import tiny_model, tiny_tokenizer

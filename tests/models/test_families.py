@@ -6,9 +6,11 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from actors.bridge import Vocabulary
 from actors.config import ReferenceConfig, TrainerConfig
+from actors.models.export import export
 from actors.models.loading import load_language_model, load_value_model
 from actors.models.preflight import check_model
 from benchmarks.families.outcome import Outcome
@@ -16,6 +18,7 @@ from benchmarks.families.roles import SEQUENCES, plain_model, try_roles
 from benchmarks.families.tiny import randomize, tiny_config, tiny_family
 from tests.models import plain
 from tests.models.plain import close, tokens
+from tests.tiny import tiny_tokenizer
 
 LAYOUTS = [{}, {"share_prompts": False}, {"packing": False}]
 LONGROPE = {
@@ -52,6 +55,23 @@ def built(folder, model_type, **settings):
 )
 def test_every_role_gives_what_transformers_gives_for_each_sequence_alone(family):
     assert set(try_roles(tiny_family(family)).values()) == {Outcome("works")}
+
+
+def test_a_model_that_cannot_run_without_an_image_is_refused_in_every_role():
+    for outcome in try_roles(tiny_family("blip-2")).values():
+        assert outcome.verdict == "refused"
+        assert "needs pixel_values" in outcome.reason
+
+
+@pytest.mark.parametrize(("width", "saved"), [(16, (4, 16, 64)), (32, (4, 64, 32))])
+def test_experts_are_exported_as_published_unless_square_ones_would_be_misread(
+    width, saved, tmp_path
+):
+    model = language_model(tiny_family("qwen3_vl_moe", moe_intermediate_size=width))
+    export(model, tiny_tokenizer("bpe"), tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert tensors["model.language_model.layers.0.mlp.experts.down_proj"].shape == saved
+    close(plain.logprobs(plain_model(tmp_path), SEQUENCES), model(SEQUENCES))
 
 
 def test_the_trial_of_roles_sees_sequences_that_attend_to_each_other(monkeypatch):

@@ -13,9 +13,13 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.core_model_loading import revert_weight_conversion  # It has no public name.
+from transformers.core_model_loading import (  # They have no public names.
+    PrefixChange,
+    Transpose,
+    revert_weight_conversion,
+)
 
-from actors.weights.bucket import Named
+Named = tuple[str, torch.Tensor]
 
 _BLOCK = re.compile(r".*?\.\d+\.[^.]+|.*")
 """Such as `model.layers.3.mlp`. Tensors that a checkpoint stores as one lie in the same block."""
@@ -38,11 +42,18 @@ def as_saved(tensors: Iterable[Named], architecture: str | None) -> Iterator[Nam
         yield from revert_weight_conversion(_skeleton(architecture), dict(block)).items()
 
 
+def transpose_as_published(pretrained: Any) -> None:
+    """transformers reads some experts either way round, and saves them as vLLM cannot read them."""
+    for conversion in getattr(pretrained, "_weight_conversions", None) or ():
+        for operation in getattr(conversion, "operations", ()):
+            if isinstance(operation, Transpose):
+                operation.check_dims = False
+
+
 @functools.cache
 def _skeleton(architecture: str) -> Any:
     """The model without weights. Not by AutoConfig, whose classes vLLM replaces with its own."""
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import PrefixChange, Transpose
 
     name, settings = json.loads(architecture)
     kind = getattr(transformers, name)
@@ -50,8 +61,6 @@ def _skeleton(architecture: str) -> Any:
         model = kind(kind.config_class.from_dict(settings))
     # As transformers chooses them for a new model, but once, and not for every block.
     conversions = get_model_conversion_mapping(model, add_legacy=False)
-    for operation in (step for each in conversions for step in getattr(each, "operations", ())):
-        if isinstance(operation, Transpose):
-            operation.check_dims = False  # transformers reads both forms, and vLLM the published.
     model._weight_conversions = [each for each in conversions if not isinstance(each, PrefixChange)]
+    transpose_as_published(model)
     return model

@@ -42,6 +42,12 @@ def as_saved(tensors: Iterable[Named], architecture: str | None) -> Iterator[Nam
         yield from revert_weight_conversion(_skeleton(architecture), dict(block)).items()
 
 
+def forget_quantization(pretrained: Any) -> None:
+    """Have a model that was dequantized as it loaded saved as a plain one."""
+    pretrained._weight_conversions = None
+    vars(pretrained.config.get_text_config()).pop("quantization_config", None)
+
+
 def transpose_as_published(pretrained: Any) -> None:
     """transformers reads some experts either way round, and saves them as vLLM cannot read them."""
     for conversion in getattr(pretrained, "_weight_conversions", None) or ():

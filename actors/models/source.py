@@ -57,6 +57,11 @@ class ModelSource:
         return None
 
     @property
+    def dequantizes(self) -> bool:
+        """Whether transformers can turn the saved weights into plain ones as it loads them."""
+        return self.quantization in ("fp8", "mxfp4")
+
+    @property
     def own_scorer(self) -> str | None:
         """The auto class for the model's own code, if that saved the weights with a head."""
         own = {auto: str(path).rpartition(".")[2] for auto, path in self._auto_map.items()}

@@ -13,7 +13,7 @@ from torch import nn
 
 from actors.config import FrozenConfig, ModelConfig, TrainerConfig
 from actors.errors import InputError
-from actors.models import files, kernels, lora, tuning
+from actors.models import files, kernels, lora, naming, tuning
 from actors.models.backbone import text_model
 from actors.models.classes import classifier_class, empty_model, language_class
 from actors.models.heads import WRAPPER, SavedWeights
@@ -34,6 +34,9 @@ def read_model(
     tuning.silence_config(settings)
     text = settings.get_text_config()
     rows = text.vocab_size
+    if source.dequantizes and (isinstance(config, TrainerConfig) or role == "rollout"):
+        quantized = settings if hasattr(settings, "quantization_config") else text
+        quantized.quantization_config["dequantize"] = True
     if source.adapter:
         base = transformers.AutoConfig.from_pretrained(
             source.base, revision=source.revision, trust_remote_code=source.trust_remote_code
@@ -52,6 +55,8 @@ def read_model(
             f"{role}: {type(model).__name__} needs {model.main_input_name}, and Parley has only "
             "text to give it. Use its language model alone"
         )
+    if source.dequantizes and not getattr(model, "is_quantized", False):
+        _finish_dequantizing(model, options["dtype"])
     if outputs is not None and classifier is None:
         _swap_output_layer(model, outputs)
         lacking = lacking & model.state_dict().keys() | {"score.weight"}
@@ -71,6 +76,14 @@ def read_model(
     tuning.tune_modules(model)
     kernels.choose_by_device(model)
     return model, lacking
+
+
+def _finish_dequantizing(model: Any, dtype: torch.dtype) -> None:
+    """A frozen model is dequantized too, where the device has no kernels for it."""
+    naming.forget_quantization(model)
+    for parameter in model.parameters():
+        if parameter.dtype == torch.bfloat16:  # MXFP4 comes out so, whatever was asked for.
+            parameter.data = parameter.data.to(dtype)
 
 
 def _with_adapter(role: str, model: Any, checkpoint: SavedWeights) -> Any:
@@ -147,11 +160,10 @@ def _swap_output_layer(model: Any, outputs: int) -> None:
 
 def _refuse_quantized(role: str, checkpoint: SavedWeights, config: ModelConfig) -> None:
     source = checkpoint.source
-    if source.quantization and isinstance(config, TrainerConfig):
+    if source.quantization and not source.dequantizes and isinstance(config, TrainerConfig):
         raise InputError(
             f"{role}: the weights of {source.base!r} are quantized ({source.quantization}), so "
-            "they cannot train. Give a copy in bf16: transformers loads one with "
-            "`dequantize=True` in the quantization config, or with `model.dequantize()`"
+            "they cannot train. Give the model that they were made from, or a copy in bf16"
         )
     if source.quantization and getattr(config, "quantize", "none") != "none":
         raise InputError(

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def engine_arguments(
     arguments: dict[str, Any] = {
         "model": source.base,
         "revision": source.revision,
-        "hf_overrides": _overrides(source.config),
+        "hf_overrides": partial(_as_trained, source.config.get_text_config().vocab_size),
         "language_model_only": True,
         "trust_remote_code": policy.trust_remote_code,
         "load_format": "dummy",  # Every weight comes from the trainer.
@@ -59,12 +60,12 @@ def engine_arguments(
     return arguments | config.engine_args
 
 
-def _overrides(config: Any) -> dict[str, Any]:
-    """An adapter may have grown the vocabulary that the base's own config states."""
-    text = config.get_text_config()
-    grown = {"vocab_size": text.vocab_size}
-    nested = {key: grown for key in config.sub_configs if getattr(config, key, None) is text}
-    return nested or grown
+def _as_trained(vocab_size: int, config: Any) -> Any:
+    """An adapter may have grown the vocabulary, and the trainer sends no quantized weights."""
+    config.get_text_config().vocab_size = vocab_size
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    return config
 
 
 class VllmEngine:

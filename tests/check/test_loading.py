@@ -76,9 +76,9 @@ CASES = {
         "policy",
         lambda: with_file("generation_config.json", '{"max_new_tokens": -1}'),
     ),
-    "are quantized (fp8)": (
+    "are quantized (awq)": (
         "policy",
-        lambda: edited(tiny_model(), quantization_config={"quant_method": "fp8"}),
+        lambda: edited(tiny_model(), quantization_config={"quant_method": "awq"}),
     ),
     "quantized already": (
         "reference",

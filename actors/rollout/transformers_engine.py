@@ -12,6 +12,7 @@ from actors.config import FrozenConfig, PolicyConfig, RolloutConfig
 from actors.models.loading import load_language_model
 from actors.models.lora import plain_tensors
 from actors.models.placement import default_device
+from actors.models.source import fixed_rope_length
 from actors.rollout.engine import Completion, Job
 from actors.sleeper import Sleeper
 from actors.weights.plug import Plug, SyncFailed
@@ -51,9 +52,12 @@ class TransformersEngine(Sleeper):
 
     def generate(self, jobs: Sequence[Job], max_new_tokens: int) -> Iterator[list[Completion]]:
         waiting = sorted(range(len(jobs)), key=lambda index: -len(jobs[index].prompt_ids))
+        fixed = fixed_rope_length(self.model.source.config)
         while waiting:
             width = len(jobs[waiting[0]].prompt_ids)
             count = max(self._config.micro_batch_tokens // (width + max_new_tokens), 1)
+            if fixed and width + max_new_tokens > fixed:
+                count = 1  # The longest row would choose the RoPE of all.
             batch, waiting = waiting[:count], waiting[count:]
             ids = torch.zeros(len(batch), width, dtype=torch.long)
             mask = torch.zeros_like(ids)

@@ -18,6 +18,7 @@ from benchmarks.families.roles import SEQUENCES, plain_model, try_roles
 from benchmarks.families.tiny import randomize, tiny_config, tiny_family
 from tests.models import plain
 from tests.models.plain import close, tokens
+from tests.rollout import remote
 from tests.tiny import tiny_tokenizer
 
 LAYOUTS = [{}, {"share_prompts": False}, {"packing": False}]
@@ -135,6 +136,15 @@ def test_what_depends_on_position_or_length_is_as_for_each_sequence_alone(
     for model in models:
         close(model(SEQUENCES)[0], torch.cat(alone))
         close(model(SEQUENCES[1:3])[0], torch.cat(alone[1:3]))
+
+
+def test_transformers_samples_a_short_prompt_beside_a_long_one_as_it_would_alone(tmp_path):
+    built(tmp_path, "phi3", rope_parameters=LONGROPE, original_max_position_embeddings=16)
+    tiny_tokenizer("bpe").save_pretrained(tmp_path)
+    with remote.process() as executor:
+        pair = remote.Pair(executor, "transformers", str(tmp_path), max_new_tokens=6)
+        pair.sync()
+        assert pair.gap(pair.sample(["a", "a long prompt, " * 6])) < 1e-4
 
 
 def test_a_hybrid_runs_on_a_cpu_although_its_gpu_kernels_are_installed(tmp_path, monkeypatch):

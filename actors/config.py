@@ -19,7 +19,7 @@ _VLLM_OWNED = {
     *("logprobs_mode", "generation_config", "trust_remote_code", "worker_extension_cls"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     *("distributed_executor_backend", "weight_transfer_config", "enable_sleep_mode"),
-    *("max_num_batched_tokens", "speculative_config", "revision"),
+    *("max_num_batched_tokens", "speculative_config"),
 }
 
 

@@ -43,7 +43,8 @@ class AlgorithmConfig(LossConfig):
     max_staleness: int = bounded(0, at_least=0, at_most=1)
     """1: sample and score the next step while this one trains."""
     max_logprob_gap: float | None = bounded(None, above=0)
-    """A `rollout/logprob_gap` up to this passes, whatever its cause. Null: 0.001."""
+    """A `rollout/logprob_gap` up to this passes, whatever its cause. Null: 0.001, or
+    0.5 for a quantized engine."""
     on_logprob_gap: Literal["fail", "warn"] = "fail"
     """What a larger gap does, if neither rounding nor staleness explains it."""
 

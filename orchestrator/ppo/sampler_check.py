@@ -15,6 +15,8 @@ from orchestrator.run.journal import Journal
 ROUNDING_MARGIN = 4
 """A gap of more than this many times the policy's rounding noise is a fault."""
 NEGLIGIBLE_GAP, _LARGE_GAP = 1e-3, 0.1
+_QUANTIZED_GAP = 0.5
+"""The trainer cannot measure what an engine's quantization explains, so this limit is coarse."""
 _NOISE_SAMPLES = 32
 _PROBE_PROMPTS, _PROBE_SEEDS, _PROBE_TOKENS = 4, (0, 1, 2, 3), 16
 
@@ -25,14 +27,19 @@ def logprob_gap(samples: Sequence[Sample], trainer: Sequence[Floats]) -> float:
     return float(np.abs(sampler - np.concatenate(trainer)).mean())
 
 
+def tolerated_gap(config: TrainConfig) -> float:
+    """The gap up to which no explanation is needed."""
+    arguments = config.rollout.engine_args
+    cache = arguments.get("kv_cache_dtype", "auto")
+    quantized = arguments.get("quantization") or cache not in ("auto", "float16", "bfloat16")
+    return config.algorithm.max_logprob_gap or (_QUANTIZED_GAP if quantized else NEGLIGIBLE_GAP)
+
+
 class SamplerCheck:
     def __init__(self, config: TrainConfig, roles: Roles, journal: Journal) -> None:
         self._stated_limit = config.algorithm.max_logprob_gap
         self._stops = config.algorithm.on_logprob_gap == "fail"
-        arguments = config.rollout.engine_args
-        self._quantized = bool(
-            arguments.get("quantization") or arguments.get("kv_cache_dtype", "auto") != "auto"
-        )
+        self._tolerated = tolerated_gap(config)
         self._roles = roles
         self._journal = journal
         self._noise = 0.0
@@ -43,7 +50,7 @@ class SamplerCheck:
         """Call it after the step's update, while the engines are idle."""
         if not math.isfinite(gap):
             raise RunError(f"rollout: {_found(gap)}. Check rollout.engine_args and policy.dtype.")
-        if gap > self._limit and not self._quantized and not self._known_wrong:
+        if gap > self._limit and not self._known_wrong:
             if samples[0].version == step - 1:
                 await self._judge(samples, gap)
             else:  # Training has moved the policy since, so only new samples can tell.
@@ -58,7 +65,7 @@ class SamplerCheck:
 
     @property
     def _limit(self) -> float:
-        return max(self._stated_limit or NEGLIGIBLE_GAP, ROUNDING_MARGIN * self._noise)
+        return max(self._tolerated, ROUNDING_MARGIN * self._noise)
 
     async def _judge(self, samples: Sequence[Sample], gap: float) -> None:
         if gap > self._limit and not (self._stated_limit and await self._roles.policy_is_fp32()):

@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.families.tiny import tiny_family
+from orchestrator.config.loader import load
+from orchestrator.config.schema import TrainConfig
+from orchestrator.ppo.sampler_check import tolerated_gap
 from tests import runs
 from tests.rollout.remote import SMALL_CACHE
 from tests.runs import Run, tiny_settings
@@ -29,6 +32,19 @@ def bf16_run(folder, engine):
 def sabotaged(monkeypatch):
     monkeypatch.setattr(runs, "PARLEY", [sys.executable, "-m", "tests.end_to_end.sabotage"])
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "limit"),
+    [
+        (["rollout.engine_args.kv_cache_dtype=bfloat16"], 0.001),
+        (["rollout.engine_args.kv_cache_dtype=fp8"], 0.5),
+        (["rollout.engine_args.quantization=fp8"], 0.5),
+        (["rollout.engine_args.quantization=fp8", "algorithm.max_logprob_gap=0.05"], 0.05),
+    ],
+)
+def test_a_quantized_engine_has_a_wider_limit_and_not_none(settings, limit):
+    assert tolerated_gap(load(TrainConfig, "sentiment", settings)) == limit
 
 
 @pytest.mark.vllm(device="cpu")

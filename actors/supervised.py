@@ -64,6 +64,12 @@ class Ranker(Trainer):
     def save(self, folder: Path) -> dict[str, Any]:
         return super().save(folder) | {"pad_token_id": self._text_config.pad_token_id}
 
+    def load(self, folder: Path, counters: dict[str, Any]) -> None:
+        """The pad id decides which token the head reads. An older checkpoint kept the model's."""
+        own = getattr(self.model.source.config.get_text_config(), "pad_token_id", None)
+        self._text_config.pad_token_id = counters.get("pad_token_id", own)
+        super().load(folder, counters)
+
     def predict(self, examples: Sequence[Pair]) -> list[tuple[float, float]]:
         """The chosen and the rejected response's score, for each example."""
         scores = self.infer([tokens for example in examples for tokens in self._encode(example)])

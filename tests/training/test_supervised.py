@@ -116,6 +116,15 @@ def test_plain_transformers_gives_a_trained_reward_models_scores_on_a_padded_bat
     close(torch.tensor(found), scores, 1e-4)
 
 
+def test_a_checkpoint_without_a_pad_id_resumes_with_the_head_on_the_same_token(tmp_path):
+    folder = tiny_model("gpt2")
+    ranker = roles.build("ranker", folder)
+    counters = roles.save(ranker, tmp_path)
+    assert counters.pop("pad_token_id") is not None
+    ranker.load(tmp_path, counters)
+    assert roles.save(ranker, tmp_path)["pad_token_id"] is None
+
+
 @pytest.mark.parametrize(
     ("family", "settings"), [("llama", {}), ("gpt2", {"lora": LoraConfig(), "zero_stage": 3})]
 )

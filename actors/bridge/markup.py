@@ -46,8 +46,8 @@ class Markup:
 
     def holds(self, text: str) -> bool:
         """Whether the text is a conversation, and not just a question that mentions a token."""
-        if not self._chat.templated:
-            return False
+        if not self._chat.templated or [*map(self._bare, self._around(("user",)))] == ["", ""]:
+            return False  # Nothing would be wrapped around it.
         text = self._bare(text)
         if text.startswith("Human:") and ASSISTANT in text:
             return True

@@ -82,8 +82,8 @@ class Prompting:
         template = self.template and self.template.text
         return ascii((self.system, template)) if self.system or template else ""
 
-    def row(self, fields: Fields, prompt: Prompt) -> Row:
-        """The columns that it reads stay with the row, for the rewarders."""
+    def row(self, fields: Fields, prompt: Prompt, given: Prompt | None = None) -> Row:
+        """Rewarders keep the columns that it reads, and `given` text unless `system` is set."""
         own = None if "system" in self.columns else fields.get("system")
         own = own if isinstance(own, str) and own.strip() else None
         if system := own or self.system:
@@ -95,7 +95,8 @@ class Prompting:
             elif own and own.strip() not in first["content"]:
                 prompt = [{**first, "content": f"{own}\n\n{first['content']}"}, *rest]
         tools = () if "tools" in self.columns else _tools(fields.get("tools"))
-        return Row(prompt, fields.rest, fields.name, tools)
+        text = given if isinstance(given, str) and given != prompt and not self.system else None
+        return Row(prompt, fields.rest, fields.name, tools, text)
 
 
 def _tools(value: Any) -> Tools:

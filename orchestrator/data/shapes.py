@@ -18,8 +18,8 @@ RESPONSE_KEYS = ("response", "completion")
 
 
 def as_prompt(fields: Fields, prompting: Prompting) -> Row:
-    prompt = _read_back(_take_prompt(fields, prompting), prompting)
-    return prompting.row(fields, _answerable(prompt))
+    given = _take_prompt(fields, prompting)
+    return prompting.row(fields, _answerable(_read_back(given, prompting)), given)
 
 
 def as_scored(fields: Fields, prompting: Prompting) -> tuple[Row, Reply]:
@@ -42,8 +42,10 @@ def as_response(fields: Fields, prompting: Prompting) -> tuple[Row, Reply]:
         prompt, response = _exchange(None, fields.take(key), key, prompting)
         fields.rest.pop(fields.find(fields.prompt_key) or "", None)  # a copy of the first turn
     elif key:
-        prompt = _take_prompt(fields, prompting)
-        prompt, response = _exchange(prompt, fields.take(key), "response", prompting)
+        given, reply = _take_prompt(fields, prompting), fields.take(key)
+        prompt, response = _exchange(given, reply, "response", prompting)
+        if type(reply) in (str, int):
+            return prompting.row(fields, prompt, given), response
     elif is_prefilled(turns := _take_prompt(fields, prompting)):
         prompt, response = _exchange(None, turns, fields.prompt_key, prompting)
     else:

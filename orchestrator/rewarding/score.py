@@ -9,11 +9,12 @@ from typing import TextIO
 from actors.bridge import Reply, Row, Transcript, Vocabulary
 from actors.bridge.markup import Markup, may_open_markup
 from actors.config import TextConfig
-from actors.errors import RunError
+from actors.errors import InputError, RunError
 from actors.rewards import RewarderConfig
 from orchestrator.data import Examples, read_responses
 from orchestrator.data.config import PromptConfig
 from orchestrator.rewarding.local import open_panel
+from orchestrator.terminal import console, say
 
 CHUNK_ROWS = 256
 
@@ -42,5 +43,9 @@ def _rows(path: str, data: PromptConfig, policy: TextConfig | None) -> Examples[
     rows = read_responses(path, data.prompt_key, data.prompting())
     if policy is None or not any(may_open_markup(row.prompt) for row, _ in rows):
         return rows
-    markup = Markup(Vocabulary.load("policy", policy), policy)
+    try:
+        markup = Markup(Vocabulary.load("policy", policy), policy)
+    except InputError as problem:  # The rewarders do not need it.
+        say(console(stderr=True), f"warning: prompts in chat markup stay text: {problem}", "yellow")
+        return rows
     return read_responses(path, data.prompt_key, data.prompting(markup))

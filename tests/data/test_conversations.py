@@ -5,6 +5,7 @@ import json
 import pyarrow.parquet
 import pytest
 
+from actors.bridge import Transcript, Vocabulary
 from actors.bridge.markup import Markup
 from actors.config import TextConfig
 from actors.errors import InputError
@@ -12,6 +13,8 @@ from orchestrator.data import load_demonstrations, load_pairs, load_prompts
 from orchestrator.data.config import PromptConfig
 from tests.bridge.real_templates import call, tool
 from tests.bridge.vocabularies import chat, load
+from tests.rewards.samples import score, values
+from tests.tiny import tiny_model
 
 CHATML = (
     "<|im_start|>system\nBe kind<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
@@ -160,3 +163,20 @@ def test_markup_from_a_prompt_template_is_refused_since_a_column_could_forge_a_t
     template = CHATML.replace("Hi", "{{ q }}")
     with pytest.raises(InputError, match=r"row 1: data.prompt_template gives chat markup"):
         one(load_prompts, jsonl([{"q": "Hi"}]), markup, prompt_template=template)
+
+
+@pytest.mark.parametrize("row", [{"prompt": "Hi", "system": "Be kind"}, {"prompt": CHATML}])
+def test_a_prompt_that_is_text_in_the_data_is_text_for_a_rule(row, jsonl, markup, tmp_path):
+    (rules := tmp_path / "rules.py").write_text("def size(prompt, _): return len(prompt.lower())")
+    path = jsonl([row | {"response": "Hello"}])
+    rows = [one(load_prompts, path, markup), one(load_demonstrations, path, markup).row]
+    assert [each.prompt for each in rows] == [chat("Hi", system="Be kind")] * 2
+    scores = score("rule", [Transcript.of(each, "a") for each in rows], function=f"{rules}:size")
+    assert values(scores) == [len(row["prompt"])] * 2
+
+
+def test_a_template_that_adds_no_markup_leaves_a_transcript_as_it_is(jsonl):
+    text = "\n\nHuman: Hi\n\nAssistant:"
+    config = TextConfig(model=tiny_model(), template="{{ messages[0].content }}")
+    markup = Markup(Vocabulary.load("policy", config), config)
+    assert one(load_prompts, jsonl([{"prompt": text}]), markup).prompt == text

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from actors.config import TextConfig
 from actors.errors import InputError, RunError
 from actors.rewards import Rewarder, RewarderConfig, Score
 from orchestrator.rewarding.local import Lane
@@ -40,6 +41,14 @@ def test_each_row_gets_the_weighted_sum_and_every_score(run):
 def test_a_file_of_several_chunks_keeps_its_order(run):
     lines = run([{"response": "x" * n} for n in range(600)], n=config("rule", function="length"))
     assert [line["reward"] for line in lines] == list(range(600))
+
+
+def test_a_prompt_that_looks_like_markup_is_scored_without_the_policys_files(tmp_path, capsys):
+    (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "[Algebra] 1+1?", "response": "2"}')
+    rewards, policy = {"n": config("rule", function="length")}, TextConfig(model=str(tmp_path))
+    score_file(rewards, str(rows), out := io.StringIO(), policy=policy)
+    assert json.loads(out.getvalue())["reward"] == 1
+    assert "prompts in chat markup stay text" in capsys.readouterr().err
 
 
 def test_a_row_that_fails_stops_the_command_or_says_why_it_is_dropped(run):

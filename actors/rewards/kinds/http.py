@@ -80,7 +80,7 @@ class HttpRewarder(Rewarder):
         samples = [
             {
                 "id": i,
-                "prompt": sample.row.prompt,
+                "prompt": sample.row.given_prompt,
                 "response": sample.text,
                 "finish": sample.finish,
                 "columns": dict(sample.row.columns),

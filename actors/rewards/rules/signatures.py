@@ -36,7 +36,7 @@ class Signature:
 
 def _parley_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
     (sample,) = batch
-    return (sample.row.prompt, sample.text), {**sample.row.columns, **response_parts(sample)}
+    return (sample.row.given_prompt, sample.text), {**sample.row.columns, **response_parts(sample)}
 
 
 def _builtin_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
@@ -56,7 +56,7 @@ def _verl_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
 
 def openrlhf_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
     """Queries, prompts and labels. OpenRLHF's label for a row without one is empty text."""
-    prompts = [prompt_text(sample.row.prompt) for sample in batch]
+    prompts = [prompt_text(sample.row.given_prompt) for sample in batch]
     queries = [prompt + sample.text for prompt, sample in zip(prompts, batch, strict=True)]
     return (queries, prompts, [label(sample.row, label_key, "") for sample in batch]), {}
 
@@ -64,9 +64,9 @@ def openrlhf_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments
 def _trl_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
     keys = {key for sample in batch for key in sample.row.columns}
     return (), {key: [sample.row.columns.get(key) for sample in batch] for key in keys} | {
-        "prompts": [sample.row.prompt for sample in batch],
+        "prompts": [sample.row.given_prompt for sample in batch],
         "completions": [
-            sample.text if isinstance(sample.row.prompt, str) else [sample.message]
+            sample.text if isinstance(sample.row.given_prompt, str) else [sample.message]
             for sample in batch
         ],
         "completion_ids": [sample.action_ids.tolist() for sample in batch],

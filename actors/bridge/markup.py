@@ -71,8 +71,9 @@ class Markup:
             return _transcript(bare)
         raise BadMessage(
             "the prompt is written in chat markup, but the model's template writes no conversation "
-            "just like it, and would wrap it again. Give it as a list of {role, content}, or as "
-            "the user's text alone"
+            f"just like it, and would wrap it again. It writes {self._question!r:.400}. Give the "
+            "prompt as a list of {role, content} or as the user's text alone, or set "
+            "template_args to match"
         )
 
     def answer(self, text: str, continues: bool) -> str:
@@ -119,6 +120,10 @@ class Markup:
 
     def _bare(self, text: str) -> str:
         return text.lstrip().removeprefix(self._start).lstrip()
+
+    @property
+    def _question(self) -> str:
+        return "QUESTION".join(self._around(("user",)))
 
     @cached_property
     def _tags(self) -> set[str]:

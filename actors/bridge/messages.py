@@ -22,6 +22,8 @@ def read_message(turn: Any, where: str) -> Message:
     role = rest.pop("role", None) or rest.pop("from", None)
     role = role.strip().lower() if isinstance(role, str) else None
     content = rest.pop("content" if "content" in rest else "value", None)
+    if "function_call" in rest:  # OpenAI's older form.
+        rest.setdefault("tool_calls", rest.pop("function_call"))
     if role == "function_call":
         role, content, rest["tool_calls"] = "assistant", None, content
     role = _SHAREGPT_ROLES.get(role or "", role)
@@ -32,6 +34,8 @@ def read_message(turn: Any, where: str) -> Message:
         content = "".join(part["text"] for part in content)
     elif role == "tool" and not isinstance(content, str):
         content = json.dumps(content, ensure_ascii=False)
+    elif isinstance(content, list):
+        raise BadMessage(f"{where} has a part that is not text. Images and audio are not supported")
     if role is None or not isinstance(content, str):
         raise BadMessage(f"{where} is {show(turn)}. It needs a role and a content, both text")
     return cast(Message, {"role": role, "content": content, **rest})

@@ -22,7 +22,21 @@ def from_alpaca(
         prompt = instruction
     if instruction is None or prompt != instruction or not isinstance(record[instruction], str):
         return record
-    given = fields.get("input")
+    given = fields.get(fields.find("input") or "context")  # Dolly's name for it.
     parts = [record[instruction], "" if given is None else str(given)]
     whole = "\n\n".join(part for part in parts if part.strip())
-    return record | {fields.find(prompt_key) or prompt_key: whole}
+    earlier = _turns(fields.get("history"))
+    asked = [*earlier, {"role": "user", "content": whole}] if earlier else whole
+    return record | {fields.find(prompt_key) or prompt_key: asked}
+
+
+def _turns(history: Any) -> list[dict[str, Any]]:
+    """From LLaMA-Factory's pairs of a question and its answer. Anything else is just a column."""
+    pairs = history if isinstance(history, list) else []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        return []
+    return [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]

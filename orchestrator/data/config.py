@@ -1,5 +1,7 @@
 """Settings of the `data` section."""
 
+import os.path
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,6 +11,8 @@ from actors.errors import InputError
 from actors.settings import REQUIRED, Section, bounded, local_file
 from orchestrator.data.prompting import Prompting, PromptTemplate
 from orchestrator.data.sources import parse_sources
+
+_LATEX_AS_ESCAPE = re.compile(r"[\a\x08\f\r\v][a-z]+|\t(?:imes|ext)\b")
 
 
 @dataclass(kw_only=True)
@@ -24,6 +28,14 @@ class PromptConfig(Section):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
+        for key, text in (("system", self.system), ("prompt_template", self.prompt_template)):
+            if text and os.path.isfile(text):  # noqa: PTH113 - Path raises on a long text
+                yield f"{key}: {text!r} is a file, and this setting takes the text itself"
+            elif escape := _LATEX_AS_ESCAPE.search(text or ""):
+                yield (
+                    f"{key}: it holds a control character, in {escape[0]!r}. In double quotes, "
+                    "YAML reads a backslash as an escape: write it twice, or use single quotes"
+                )
         try:
             self.prompting()
         except InputError as error:

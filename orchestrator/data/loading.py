@@ -113,7 +113,7 @@ def _load(
                         columns.update(fields.rest)
                         yield name, encoded
                 if not sizes[index]:
-                    raise BadSource("has no rows")
+                    raise BadSource("has no rows" + (f" in {source.split}" if source.split else ""))
             except BadSource as problem:
                 raise InputError(f"{key}: {source.path} {problem}") from problem
 

@@ -1,5 +1,6 @@
 """What a run adds to a row's prompt: `data.prompt_template`, a system message, and tools."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ def _printable(value: Any) -> Any:
         raise ValueError("it prints a column that is null")
     if isinstance(value, list) and any(isinstance(each, dict) and "role" in each for each in value):
         raise ValueError("it prints a list of messages, where it needs one message's content")
+    if inspect.isroutine(value):
+        raise ValueError("it prints a method. For a key such as items, write meta['items']")
     return value
 
 
@@ -46,7 +49,9 @@ class PromptTemplate:
             )
 
     def render(self, record: Mapping[str, Any]) -> str:
-        values = {fold(name): value for name, value in record.items()} | dict(record)
+        folded = {fold(name): value for name, value in record.items()}
+        values = {name: folded[fold(name)] for name in self.columns if fold(name) in folded}
+        values |= record
         try:
             text = self._template.render(values)
         except jinja2.UndefinedError as error:

@@ -57,6 +57,7 @@ def test_a_column_is_a_value_and_never_a_template(jsonl):
         ("{{ questoin }}", r"'questoin' is undefined. The row has \['q', 'hint', 'blank'\]"),
         ("{{ q }} {{ hint }}", "null"),
         ("{{ q.__class__.__name__ }}", "unsafe"),
+        ("{{ q.title }}", "prints a method"),
         ("{{ q", "line 1"),
         ("Q: {{ blank }}", r"\['blank'\], which the row has empty"),
         ("Q: {q}", "names no column"),
@@ -180,3 +181,36 @@ def test_a_template_that_adds_no_markup_leaves_a_transcript_as_it_is(jsonl):
     config = TextConfig(model=tiny_model(), template="{{ messages[0].content }}")
     markup = Markup(Vocabulary.load("policy", config), config)
     assert one(load_prompts, jsonl([{"prompt": text}]), markup).prompt == text
+
+
+def test_a_template_finds_a_column_in_any_letter_case(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("Question,Answer\nWhy?,So\n")
+    assert one(load_prompts, path, prompt_template="Q: {{ Question }}").prompt == "Q: Why?"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{{ q }} in \boxed{}", "write it twice"),
+        ("{{ q }} as \frac{a}{b}", "write it twice"),
+        (__file__, "is a file"),
+    ],
+)
+@pytest.mark.parametrize("key", ["system", "prompt_template"])
+def test_text_that_is_not_what_the_user_meant_is_refused(key, text, cause):
+    assert cause in next(PromptConfig(**{key: text}).problems())
+    assert not list(PromptConfig(**{key: "{{ q }}\r\nin \\boxed{}" + "." * 300}).problems())
+
+
+def test_dollys_context_and_alpacas_history_are_part_of_the_prompt(jsonl):
+    dolly = {"instruction": "When?", "context": "In 2000.", "response": "2000"}
+    alpaca = {"instruction": "And now?", "output": "No", "history": [["Rain?", "Yes"]]}
+    found = [example.row.prompt for example in load_demonstrations(jsonl([dolly, alpaca]))]
+    assert found == ["When?\n\nIn 2000.", chat("Rain?", "Yes", "And now?")]
+
+
+def test_openais_older_function_call_is_a_tool_call(jsonl):
+    function = {"name": "weather", "arguments": {"city": "Oslo"}}
+    turn = {"role": "assistant", "content": None, "function_call": function}
+    example = one(load_demonstrations, jsonl([{"messages": [*chat("Rain?"), turn]}]))
+    assert example.response["tool_calls"] == [{"type": "function", "function": function}]

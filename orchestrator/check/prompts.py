@@ -86,7 +86,12 @@ def check_template_args(findings: Findings, vocabulary: Vocabulary, config: Text
     """Jinja ignores a variable that it does not use, and so a misspelt one."""
     template, role = str(vocabulary.tokenizer.chat_template or ""), vocabulary.role
     key = "template_args" if role == "model" else f"{role}.template_args"
-    for name in config.template_args:
+    for name, value in config.template_args.items():
+        if isinstance(value, str) and value.lower() in ("true", "false"):
+            findings.warnings.append(
+                f"{key}.{name}: {value!r} is text, which a template does not take for "
+                f"{value.lower()}. Remove the quotes."
+            )
         if not re.search(rf"\b{re.escape(name)}\b", template):
             findings.warnings.append(f"{key}: the chat template does not use {name!r}.")
 

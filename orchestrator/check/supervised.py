@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from actors.bridge import ContextOverflow, ScorerCodec, SupervisedCodec
+from actors.bridge import ContextOverflow, Row, ScorerCodec, SupervisedCodec
 from actors.bridge.markup import Markup
 from actors.errors import InputError
+from actors.rewards.columns import prompt_text
 from orchestrator.check.findings import Findings
 from orchestrator.check.prompts import check_template_args, check_tools
 from orchestrator.check.rows import some
 from orchestrator.config.schema import RmConfig, SupervisedConfig
 from orchestrator.data import Demonstration, Examples, Pair, load_demonstrations, load_pairs
+from orchestrator.data.records import fold
 
 Flaw = Callable[[Any], str | None]
 _CUT = "cut"
@@ -38,9 +40,10 @@ def check_supervised(config: SupervisedConfig) -> Findings:
 
     def usable(source: Any, key: str) -> Examples[Any] | None:
         with findings.collecting():
-            examples = load(source, data.prompt_key, key, data.prompting(markup))
+            examples: Examples[Any] = load(source, data.prompt_key, key, data.prompting(markup))
             if "tools" in examples.columns:
                 check_tools(findings, key, (example.row for example in examples))
+            _check_question(findings, key, next(iter(examples)).row)
             return _without_flawed(findings, key, examples, flaw) if flaw else None
         return None
 
@@ -50,6 +53,17 @@ def check_supervised(config: SupervisedConfig) -> Findings:
     elif data.holdout and findings.train:
         findings.train, findings.held_out = findings.train.split(data.holdout, config.run.seed)
     return findings
+
+
+def _check_question(findings: Findings, key: str, row: Row) -> None:
+    """Two answers that start alike pass for a prompt and its responses, without their question."""
+    for name, text in row.columns.items():
+        asks = fold(name) in ("question", "problem", "query") and isinstance(text, str)
+        if asks and text.strip() not in prompt_text(row.prompt):
+            findings.warnings.append(
+                f"{key}: the model does not see the column {name!r} of {row.name}. If that is the "
+                f"prompt, set data.prompt_key={name}."
+            )
 
 
 def _without_flawed(

@@ -75,8 +75,10 @@ class SamplerCheck:
             )
         if gap <= self._limit:
             return
+        stated = self._limit == self._stated_limit
+        bound = "algorithm.max_logprob_gap allows" if stated else "rounding explains"
         message = (
-            f"rollout: {_found(gap)}, where rounding explains at most {self._limit:.3g}, so the "
+            f"rollout: {_found(gap)}, where {bound} at most {self._limit:.3g}, so the "
             "engine is not running the policy that trains. Check rollout.engine_args, or try "
             "rollout.engine=transformers."
         )

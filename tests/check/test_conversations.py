@@ -17,7 +17,7 @@ from actors.models.loading import load_language_model
 from orchestrator.check import check
 from orchestrator.cli.local import app
 from orchestrator.config.loader import load
-from orchestrator.config.schema import TrainConfig
+from orchestrator.config.schema import RmConfig, TrainConfig
 from orchestrator.ppo.pipeline import _revived, _stored
 from tests.bridge.real_templates import tool
 from tests.bridge.vocabularies import chat
@@ -74,6 +74,20 @@ def test_check_warns_of_prefills_unused_arguments_and_tools_that_are_no_schemas(
         assert cause in "\n".join(findings.warnings)
 
 
+@pytest.mark.parametrize(("value", "warns"), [('"false"', True), ("false", False)])
+def test_check_warns_of_a_template_argument_that_is_false_in_quotes(value, warns):
+    findings = check(load(TrainConfig, "c.yaml", [*WORDING, f"policy.template_args.m={value}"]))
+    assert any("Remove the quotes" in each for each in findings.warnings) == warns
+
+
+@pytest.mark.parametrize(("key", "warns"), [("prompt", True), ("question", False)])
+def test_check_warns_of_pairs_that_would_train_without_their_question(key, warns):
+    rows = write({"question": "Where?", "chosen": "It is Paris", "rejected": "It is Rome"})
+    settings = [f"model={tiny_model()}", f"data.train={rows}", "data.eval=null"]
+    findings = check(load(RmConfig, "rm", [*settings, f"data.prompt_key={key}"]))
+    assert any("data.prompt_key=question" in each for each in findings.warnings) == warns
+
+
 @pytest.mark.parametrize(
     ("options", "question"), [([], "one"), (["--row", "2"], "two"), (["--prompt", "mine"], "mine")]
 )
@@ -114,10 +128,10 @@ def test_the_wording_of_training_stays_out_of_the_exported_model():
 
 
 def test_a_sample_in_flight_keeps_its_tools_and_reasoning_in_a_checkpoint():
-    row = Row(chat("Hi", "Sure,"), tools=[tool("weather")])
+    row = Row(chat("Hi", "Sure,"), tools=[tool("weather")], prompt_text="Hi")
     turn = {"role": "assistant", "content": "Yo", "reasoning_content": "Hm"}
     stored = json.loads(json.dumps(_stored(Sample(Transcript.of(row, turn), np.zeros(0), 0, {}))))
     revived = _revived(stored).transcript
     assert (revived.row, revived.message) == (row, turn)
-    del stored["turn"], stored["row"]["tools"]  # As the first release wrote it.
+    del stored["turn"], stored["row"]["tools"], stored["row"]["prompt_text"]  # As format 1 began.
     assert _revived(stored).transcript.text == "Yo"

@@ -7,6 +7,7 @@ import pytest
 from actors.config import TextConfig
 from actors.errors import InputError, RunError
 from actors.rewards import Rewarder, RewarderConfig, Score
+from orchestrator.data.config import PromptConfig
 from orchestrator.rewarding.local import Lane
 from orchestrator.rewarding.score import score_file
 from tests.rewards.samples import config, samples
@@ -49,6 +50,14 @@ def test_a_prompt_that_looks_like_markup_is_scored_without_the_policys_files(tmp
     score_file(rewards, str(rows), out := io.StringIO(), policy=policy)
     assert json.loads(out.getvalue())["reward"] == 1
     assert "prompts in chat markup stay text" in capsys.readouterr().err
+
+
+def test_a_prompt_template_that_fits_no_row_gets_a_warning(tmp_path, capsys):
+    (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "1+1?", "response": "2"}')
+    for template, warns in (("Q: {{ prompt }}", False), ("Q: {{ promt }}", True)):
+        data = PromptConfig(prompt_template=template)
+        score_file({"n": config("rule", function="length")}, str(rows), io.StringIO(), data)
+        assert ("applies to no row" in capsys.readouterr().err) == warns
 
 
 def test_a_row_that_fails_stops_the_command_or_says_why_it_is_dropped(run):

@@ -124,6 +124,8 @@ def _from_pretrained(
             )
     except (OSError, ValueError, ImportError, AttributeError, KeyError, TypeError) as error:
         reason = str(error).strip().partition("\n")[0]
+        if isinstance(error, KeyError):
+            reason = f"transformers knows no {reason}"
         if source.runs_own(kind.__name__):
             reason += f". Its own code has to run on transformers {transformers.__version__}"
         raise InputError(f"{role}: cannot load {source.base!r}: {reason}") from None

@@ -14,9 +14,10 @@ LEAN = {"data": {"samples_per_prompt": 4}, "algorithm": {"advantage": "grpo", "k
 def test_f31_a_worker_that_cannot_load_ends_the_run_and_leaves_no_process(tmp_path):
     broken = shutil.copytree(tiny_model("llama", "bpe"), tmp_path / "broken")
     config = json.loads((broken / "config.json").read_text())
-    (broken / "config.json").write_text(json.dumps(config | {"hidden_act": "unheard-of"}))
     run = Run(tiny_settings(tmp_path, reference={"model": str(broken)}, **LEAN))
     run.start("algorithm.kl_coef=0.1")
+    run.until((run.dir / "config.yaml").exists)  # The check has passed, and Ray is yet to start.
+    (broken / "config.json").write_text(json.dumps(config | {"hidden_act": "unheard-of"}))
     run.until(lambda: (run.dir / "logs/reference-0.log").exists())
     processes = run.descendants()
     assert run.process.wait(600) in (1, 2)

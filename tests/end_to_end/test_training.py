@@ -110,6 +110,7 @@ def test_the_embedded_cluster_keeps_to_loopback_and_leaves_nothing(learned):
 
 def test_library_noise_stays_off_the_terminal(learned):
     ours = ("step ", "held out", "rollout ", "critic ", "warning: ", "Step ", "The trained model")
+    ours += ("rewards.model pads sequences",)
     assert [line for line in learned.output.splitlines() if not line.startswith(ours)] == []
 
 

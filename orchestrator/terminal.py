@@ -27,6 +27,10 @@ def say(to: Console, text: str, style: str | None = None) -> None:
     to.print(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style=style, soft_wrap=True)
 
 
+def warn(to: Console, text: str) -> None:
+    say(to, f"warning: {text}", "yellow")
+
+
 class StepBar:
     """A progress bar on a terminal, and a line for each step anywhere else."""
 

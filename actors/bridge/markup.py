@@ -46,8 +46,8 @@ class Markup:
 
     def holds(self, text: str) -> bool:
         """Whether the text is a conversation, and not just a question that mentions a token."""
-        if not self._chat.templated or [*map(self._bare, self._around(("user",)))] == ["", ""]:
-            return False  # Nothing would be wrapped around it.
+        if not self._wraps:
+            return False
         text = self._bare(text)
         if text.startswith("Human:") and ASSISTANT in text:
             return True
@@ -120,6 +120,11 @@ class Markup:
 
     def _bare(self, text: str) -> str:
         return text.lstrip().removeprefix(self._start).lstrip()
+
+    @cached_property
+    def _wraps(self) -> bool:
+        """Whether there is a template, and it writes anything around a question."""
+        return self._chat.templated and [*map(self._bare, self._around(("user",)))] != ["", ""]
 
     @property
     def _question(self) -> str:

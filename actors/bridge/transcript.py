@@ -46,13 +46,13 @@ class Row:
     name: str = "a sample"
     """How messages refer to it, such as "prompts.jsonl row 7"."""
     tools: Tools = ()
-    prompt_text: str | None = None
+    given_text: str | None = None
     """The text that the data holds, if `prompt` is messages that were made from it."""
 
     @property
     def given_prompt(self) -> Prompt:
         """For rules and servers: its type depends on neither a template nor another column."""
-        return self.prompt if self.prompt_text is None else self.prompt_text
+        return self.prompt if self.given_text is None else self.given_text
 
 
 @dataclass(frozen=True, slots=True, eq=False)

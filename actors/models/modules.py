@@ -49,7 +49,7 @@ class RoleModel(nn.Module):
             self._wanted = []
         self._obstacle: str | None = None
         """What rules out the first of the wanted layouts."""
-        self._fixed_rope_length = fixed_rope_length(source.config)
+        self.fixed_rope_length = fixed_rope_length(source.config)
         self._longest_row = longest_packed_row(self.backbone.config)
         self._budget = config.micro_batch_tokens
         self._seen: list[Tensor] | None = None
@@ -95,9 +95,9 @@ class RoleModel(nn.Module):
         notes = []
         if self._obstacle and (self._wanted or self.layout_name == "separate"):
             notes.append(f"{_SLOWER[self.layout_name]}, because {self._obstacle}")
-        if self.layout_name == "shared" and self._fixed_rope_length:
+        if self.layout_name == "shared" and self.fixed_rope_length:
             notes.append(
-                f"shares no prompts beside a sequence of over {self._fixed_rope_length} tokens, "
+                f"shares no prompts beside a sequence of over {self.fixed_rope_length} tokens, "
                 "because its RoPE changes at that length"
             )
         if self.layout_name in ("shared", "packed") and self._longest_row < self._budget:
@@ -110,7 +110,7 @@ class RoleModel(nn.Module):
     def hidden_states(self, sequences: Sequence[Tokens]) -> Tensor:
         """[reads, width] The backbone's output at every read, in order."""
         lengths = [len(sequence.ids) for sequence in sequences]
-        stretched = max(lengths) > (self._fixed_rope_length or math.inf)
+        stretched = max(lengths) > (self.fixed_rope_length or math.inf)
         with ExitStack() as contexts:
             if self.layout_name == "padded" or sum(lengths) > self._longest_row:
                 inputs = pad([needed_ids(s) for s in sequences], self._pad_id, self._device)

@@ -19,8 +19,6 @@ from transformers.core_model_loading import (  # They have no public names.
     revert_weight_conversion,
 )
 
-Named = tuple[str, torch.Tensor]
-
 _BLOCK = re.compile(r".*?\.\d+\.[^.]+|.*")
 """Such as `model.layers.3.mlp`. Tensors that a checkpoint stores as one lie in the same block."""
 
@@ -33,7 +31,9 @@ def describe(pretrained: Any) -> str | None:
     return json.dumps([kind.__name__, pretrained.config.to_diff_dict()])
 
 
-def as_saved(tensors: Iterable[Named], architecture: str | None) -> Iterator[Named]:
+def as_saved(
+    tensors: Iterable[tuple[str, torch.Tensor]], architecture: str | None
+) -> Iterator[tuple[str, torch.Tensor]]:
     """Holds one block at a time, so `tensors` must come in the model's order."""
     if architecture is None:
         yield from tensors

@@ -61,7 +61,7 @@ class PooledScoreModel(ScoreModel):
         super().__init__(pretrained, source, config)
         self._sharded = isinstance(config, TrainerConfig) and config.zero_stage == 3
         self._obstacle = "it pools the tokens in its own way"
-        if self._fixed_rope_length:
+        if self.fixed_rope_length:
             self._separate("its RoPE would change with the longest sequence of a batch")
 
     def probe(self, run: Forward) -> None:

@@ -12,7 +12,6 @@ from actors.config import FrozenConfig, PolicyConfig, RolloutConfig
 from actors.models.loading import load_language_model
 from actors.models.lora import plain_tensors
 from actors.models.placement import default_device
-from actors.models.source import fixed_rope_length
 from actors.rollout.engine import Completion, Job
 from actors.sleeper import Sleeper
 from actors.weights.plug import Plug, SyncFailed
@@ -52,7 +51,7 @@ class TransformersEngine(Sleeper):
 
     def generate(self, jobs: Sequence[Job], max_new_tokens: int) -> Iterator[list[Completion]]:
         waiting = sorted(range(len(jobs)), key=lambda index: -len(jobs[index].prompt_ids))
-        fixed = fixed_rope_length(self.model.source.config)
+        fixed = self.model.fixed_rope_length
         while waiting:
             width = len(jobs[waiting[0]].prompt_ids)
             count = max(self._config.micro_batch_tokens // (width + max_new_tokens), 1)

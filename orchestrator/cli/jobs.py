@@ -38,7 +38,7 @@ def submit(
     for note in submission.notes:
         terminal.say(aside, note)
     for warning in submission.warnings:
-        terminal.say(aside, f"warning: {warning}", "yellow")
+        terminal.warn(aside, warning)
     terminal.say(terminal.console(), submission.job)
     if wait:
         _follow(client, submission.job)

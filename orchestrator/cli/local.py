@@ -59,7 +59,7 @@ def check(
     console = terminal.console()
     show(console, findings)
     for warning in findings.warnings:
-        terminal.say(console, f"warning: {warning}", "yellow")
+        terminal.warn(console, warning)
     if findings.problems:
         raise InputError.listing(findings.problems)
     terminal.say(console, "No problems found.", "green")

@@ -89,7 +89,7 @@ def _stored(sample: Sample) -> dict[str, Any]:
             "columns": dict(row.columns),
             "name": row.name,
             "tools": row.tools,
-            "prompt_text": row.prompt_text,
+            "given_text": row.given_text,
         },
         "turn": transcript.turn,
         **{name: base64.b64encode(getattr(transcript, name)).decode() for name in _BYTE_FIELDS},

@@ -15,7 +15,7 @@ from orchestrator.data import Examples, read_responses
 from orchestrator.data.config import PromptConfig
 from orchestrator.data.records import fold
 from orchestrator.rewarding.local import open_panel
-from orchestrator.terminal import console, say
+from orchestrator.terminal import console, warn
 
 CHUNK_ROWS = 256
 
@@ -41,18 +41,16 @@ def score_file(
 
 def _rows(path: str, data: PromptConfig, policy: TextConfig | None) -> Examples[tuple[Row, Reply]]:
     """The policy's tokenizer is loaded only if a prompt may be written in its markup."""
-    rows = read_responses(path, data.prompt_key, data.prompting())
-    if lacking := {*map(fold, data.prompting().columns)} - {"prompt", *map(fold, rows.columns)}:
-        _warn(f"data.prompt_template applies to no row: the file has no column {min(lacking)!r}")
+    prompting, aside = data.prompting(), console(stderr=True)
+    rows = read_responses(path, data.prompt_key, prompting)
+    if lacking := {*map(fold, prompting.columns)} - {"prompt", *map(fold, rows.columns)}:
+        cause = f"the file has no column {min(lacking)!r}"
+        warn(aside, f"data.prompt_template applies to no row: {cause}")
     if policy is None or not any(may_open_markup(row.prompt) for row, _ in rows):
         return rows
     try:
         markup = Markup(Vocabulary.load("policy", policy), policy)
     except InputError as problem:  # The rewarders do not need it.
-        _warn(f"prompts in chat markup stay text: {problem}")
+        warn(aside, f"prompts in chat markup stay text: {problem}")
         return rows
     return read_responses(path, data.prompt_key, data.prompting(markup))
-
-
-def _warn(text: str) -> None:
-    say(console(stderr=True), f"warning: {text}", "yellow")

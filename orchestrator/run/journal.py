@@ -64,7 +64,7 @@ class Journal:
 
     def show_warning(self, text: str) -> None:
         """In the terminal only."""
-        terminal.say(self._console, f"warning: {text}", "yellow")
+        terminal.warn(self._console, text)
 
     def event(
         self, kind: str, role: str | None, message: str, began: float, steps_lost: int = 0

@@ -128,10 +128,10 @@ def test_the_wording_of_training_stays_out_of_the_exported_model():
 
 
 def test_a_sample_in_flight_keeps_its_tools_and_reasoning_in_a_checkpoint():
-    row = Row(chat("Hi", "Sure,"), tools=[tool("weather")], prompt_text="Hi")
+    row = Row(chat("Hi", "Sure,"), tools=[tool("weather")], given_text="Hi")
     turn = {"role": "assistant", "content": "Yo", "reasoning_content": "Hm"}
     stored = json.loads(json.dumps(_stored(Sample(Transcript.of(row, turn), np.zeros(0), 0, {}))))
     revived = _revived(stored).transcript
     assert (revived.row, revived.message) == (row, turn)
-    del stored["turn"], stored["row"]["tools"], stored["row"]["prompt_text"]  # As format 1 began.
+    del stored["turn"], stored["row"]["tools"], stored["row"]["given_text"]  # As format 1 began.
     assert _revived(stored).transcript.text == "Yo"

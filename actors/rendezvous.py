@@ -49,7 +49,9 @@ def open_store(address: Address, timeout: float) -> "Store":
     from torch.distributed import FileStore, TCPStore
 
     if address.startswith("/"):
-        store = FileStore(address)
+        # torch reopens the path even as it destroys the store, and aborts if the server closes it
+        # just then. So the store gets a descriptor of its own, which lasts as long as the process.
+        store = FileStore(f"/proc/self/fd/{os.open(address, os.O_RDWR)}")
         store.set_timeout(timedelta(seconds=timeout))
         return store
     host, _, port = address.rpartition(":")

@@ -90,6 +90,7 @@ def test_a_run_survives_the_death_of_any_worker(baseline, tmp_path):
     # A stopped engine keeps the next sync open, so that the kill falls into the middle of it.
     for step, role in ((21, "rollout"), (25, "policy")):
         run.hold(step)
+        time.sleep(1)  # The rule gets the samples before the engine's call has quite ended.
         engine = run.send("rollout", signal.SIGSTOP)
         run.allow(step + 3).reach(step + 1)
         time.sleep(1)

@@ -10,17 +10,17 @@ from statistics import median
 
 import numpy as np
 
-from actors.batches import ReferenceLogprobs, Sample, Values, Weighted
 from actors.bridge import Row, Spans, Transcript
 from actors.rewards import RewarderConfig, Score
+from actors.types.batches import ReferenceLogprobs, Sample, Values, Weighted
 from benchmarks.watch import resident
 from orchestrator.algorithm import advantages, minibatches
-from orchestrator.algorithm.config import AlgorithmConfig
-from orchestrator.cluster.shares import divide
-from orchestrator.ppo import evidence
+from orchestrator.algorithm.rewards import RewardMix
+from orchestrator.config.algorithm import AlgorithmConfig
+from orchestrator.plan.shares import divide
 from orchestrator.ppo.experience import Batch
-from orchestrator.ppo.sampler_check import logprob_gap
-from orchestrator.rewarding.mix import RewardMix
+from orchestrator.stages import metrics as evidence
+from orchestrator.stages.sampler_check import logprob_gap
 from tests.runs import Run, tiny_settings
 
 
@@ -45,7 +45,7 @@ def driver(_: Path, count: int = 4096, length: int = 2048) -> None:
     episodes = batch.episodes(0.02, config)
     estimated = advantages.estimate(episodes, config)
     for_policy, for_critic = batch.for_policy(estimated, config, True), batch.for_critic(estimated)
-    for minibatch in minibatches.deal(batch.lengths, config, random):
+    for minibatch in minibatches.split(batch.lengths, config, random):
         for examples in (for_policy, for_critic):
             weighted = [Weighted(examples[index], weight) for index, weight in minibatch.items()]
             divide([length] * len(weighted), 8)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Self
 
-from actors.batches import Update
 from actors.bridge import Floats
+from actors.types.batches import Update
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from actors.bridge.pair import PairCodec
 from actors.bridge.policy import PolicyCodec
 from actors.bridge.reference import ReferenceCodec
 from actors.bridge.scorer import ScorerCodec
-from actors.bridge.spans import Spans
 from actors.bridge.supervised import SupervisedCodec
-from actors.bridge.transcript import (
+from actors.bridge.vocabulary import Vocabulary
+from actors.types.spans import Spans
+from actors.types.transcript import (
     Finish,
     Floats,
     Ints,
@@ -20,7 +21,6 @@ from actors.bridge.transcript import (
     Tools,
     Transcript,
 )
-from actors.bridge.vocabulary import Vocabulary
 
 __all__ = [
     "ContextOverflow",

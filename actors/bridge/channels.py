@@ -6,8 +6,8 @@ from typing import Self
 
 from actors.bridge.segmenter import Segmenter
 from actors.bridge.template import QUESTION, STAND_IN, Template, stand_in_call
-from actors.bridge.transcript import Message
 from actors.errors import InputError
+from actors.types.transcript import Message
 
 
 @dataclass(frozen=True)

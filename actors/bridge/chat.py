@@ -14,10 +14,10 @@ from actors.bridge.messages import (
 )
 from actors.bridge.omissions import REASONING, SYSTEM, omissions, outline
 from actors.bridge.template import QUESTION, STAND_IN, Template
-from actors.bridge.transcript import Message, Prompt, Tools
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
 from actors.errors import InputError
+from actors.types.transcript import Message, Prompt, Tools
 
 _THINKING_TAG = re.compile(r"</?think>")
 

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 from actors.bridge.chat import Chat
 from actors.bridge.cutting import shorten
 from actors.bridge.messages import is_prefilled
-from actors.bridge.transcript import Ints, Prompt, Tokens, Tools, Transcript
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
 from actors.errors import InputError, ParleyError
+from actors.types.transcript import Ints, Prompt, Tokens, Tools, Transcript
 
 
 class ContextOverflow(ParleyError):

@@ -5,9 +5,9 @@ import codecs
 import numpy as np
 
 from actors.bridge.codec import Codec, predicting
-from actors.bridge.transcript import Ints, Tokens, Transcript
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
+from actors.types.transcript import Ints, Tokens, Transcript
 
 _INFLATION = 2
 """Tokens that a foreign critic sets aside for each action."""

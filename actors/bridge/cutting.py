@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from actors.bridge.messages import SYSTEM_ROLES
-from actors.bridge.transcript import Message
+from actors.types.transcript import Message
 
 
 def shorten(messages: list[Message], fits: Callable[[list[Message]], bool]) -> list[Message]:

@@ -7,10 +7,10 @@ from itertools import product
 from actors.bridge.chat import Chat
 from actors.bridge.messages import BadMessage, is_prefilled
 from actors.bridge.template import STAND_IN
-from actors.bridge.transcript import Message, Prompt
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
 from actors.errors import InputError
+from actors.types.transcript import Message, Prompt
 
 ASSISTANT = "\n\nAssistant:"
 """What opens an answer in a transcript, such as those of Anthropic's HH data."""

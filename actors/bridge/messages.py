@@ -4,7 +4,7 @@ import json
 import reprlib
 from typing import Any, cast
 
-from actors.bridge.transcript import Message, Prompt, Reply, Tools
+from actors.types.transcript import Message, Prompt, Reply, Tools
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 SYSTEM_ROLES = ("system", "developer")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from actors.bridge.messages import SYSTEM_ROLES
 from actors.bridge.template import CALL_ID, Template, stand_in_call
-from actors.bridge.transcript import Message
+from actors.types.transcript import Message
 
 REASONING = "the assistant's reasoning"
 SYSTEM = "a system message"

@@ -8,9 +8,9 @@ import numpy as np
 from actors.bridge.codec import Fitted, join
 from actors.bridge.messages import as_text, whole_turn
 from actors.bridge.scorer import ScorerCodec
-from actors.bridge.transcript import Ints, Prompt, Tokens, Tools, Transcript
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
+from actors.types.transcript import Ints, Prompt, Tokens, Tools, Transcript
 
 
 class PairCodec(ScorerCodec):

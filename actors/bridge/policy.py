@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from actors.bridge.codec import Codec, Fitted, join, predicting
-from actors.bridge.transcript import Finish, Ints, Message, Prompt, Row, Tokens, Tools, Transcript
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import RolloutConfig, TextConfig
 from actors.errors import RunError
+from actors.types.transcript import Finish, Ints, Message, Prompt, Row, Tokens, Tools, Transcript
 
 
 class PolicyCodec(Codec):

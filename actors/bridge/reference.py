@@ -6,11 +6,11 @@ import unicodedata
 import numpy as np
 
 from actors.bridge.codec import Codec, join, predicting
-from actors.bridge.spans import Spans
-from actors.bridge.transcript import Ints, Tokens, Transcript
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
 from actors.errors import InputError
+from actors.types.spans import Spans
+from actors.types.transcript import Ints, Tokens, Transcript
 
 _PROBES = {
     "has unknown tokens": "\U0001f99c\u9f98\U00010348",

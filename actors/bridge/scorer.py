@@ -3,7 +3,7 @@
 from actors.bridge.codec import Codec, Fitted, common_length, drop_oldest, join
 from actors.bridge.cutting import shorten
 from actors.bridge.messages import whole_turn
-from actors.bridge.transcript import Ints, Message, Prompt, Tokens, Tools, Transcript
+from actors.types.transcript import Ints, Message, Prompt, Tokens, Tools, Transcript
 
 _ANSWER: Message = {"role": "assistant", "content": "answer"}
 

@@ -16,7 +16,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from actors.bridge import description
-from actors.bridge.transcript import Ints
+from actors.types.transcript import Ints
 
 
 class Segmenter:

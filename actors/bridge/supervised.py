@@ -9,9 +9,9 @@ from actors.bridge.codec import Codec, Fitted, common_length, drop_oldest, join,
 from actors.bridge.cutting import shorten
 from actors.bridge.messages import as_message, as_text, is_prefilled, whole_turn
 from actors.bridge.template import QUESTION, STAND_IN
-from actors.bridge.transcript import Ints, Message, Prompt, Reply, Tokens, Tools
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
+from actors.types.transcript import Ints, Message, Prompt, Reply, Tokens, Tools
 
 
 class SupervisedCodec(Codec):

@@ -8,10 +8,10 @@ from itertools import product
 from typing import Any
 
 from actors.bridge.messages import REASONING_KEYS, SYSTEM_ROLES, tools_in_text
-from actors.bridge.transcript import Message, Tools
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
 from actors.errors import InputError
+from actors.types.transcript import Message, Tools
 
 STAND_IN = "\ufdd2text\ufdd3"
 """Takes a text's place, to show what a template writes around it."""

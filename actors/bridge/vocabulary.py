@@ -11,7 +11,7 @@ from actors.bridge import description
 from actors.bridge.segmenter import Segmenter
 from actors.config import TextConfig
 from actors.errors import InputError
-from actors.models import files
+from actors.hub import files
 
 NO_LIMIT = 2**31 - 1
 """The context of a model that has no limit."""
@@ -36,7 +36,7 @@ class Vocabulary:
 
     @classmethod
     def load(cls, role: str, config: TextConfig, add_tokens: Sequence[str] = ()) -> Self:
-        from actors.models.source import ModelSource
+        from actors.hub.source import ModelSource
 
         source = ModelSource.resolve(role, config)
         model = source.config.get_text_config()

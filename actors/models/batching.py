@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from actors.bridge.transcript import Tokens
+from actors.types.transcript import Tokens
 
 _PADDING_ALLOWANCE = 2
 """A model that cannot pack pads to the longest sequence, and may reach this many budgets."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from actors.models.source import ModelSource
+from actors.hub.source import ModelSource
 
 
 def language_class(source: ModelSource) -> Any:

@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import save_file
 
 from actors.errors import InputError
-from actors.models import files, lora, naming, tuning
+from actors.hub import files
+from actors.hub.source import ADAPTER_SETTINGS
+from actors.models import lora, naming, tuning
 from actors.models.modules import OFFSET_KEY, HeadModel, RoleModel, head_names
-from actors.models.source import ADAPTER_SETTINGS
 
 _PROCESSOR_FILES = (
     *("processor_config.json", "preprocessor_config.json"),

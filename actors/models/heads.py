@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
-from actors.models import files
-from actors.models.source import ModelSource
+from actors.hub import files
+from actors.hub.source import ModelSource
 
 WRAPPER = r"^(?:rwtransformer|rwtranrsformer|pretrained_model)\."
 """What DeepSpeed-Chat, in both its spellings, and TRL put before the backbone's keys."""

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.bridge.transcript import Ints, Tokens
 from actors.models.batching import by_prompt
+from actors.types.transcript import Ints, Tokens
 
 _SHORTEST_SHARED_PROMPT = 4
 """A shorter prompt saves less than it costs to copy its keys for every sample."""

@@ -15,6 +15,7 @@ from torch import nn
 
 from actors.config import FrozenConfig, ModelConfig, TrainerConfig
 from actors.errors import InputError
+from actors.hub.source import ModelSource
 from actors.models import lora
 from actors.models.backbone import text_model
 from actors.models.calibration import measure_head
@@ -22,7 +23,6 @@ from actors.models.heads import SavedHead, SavedWeights, label_index
 from actors.models.logprobs import TokenHead
 from actors.models.modules import HeadModel, LanguageModel, head_names, head_of
 from actors.models.scoring import PooledScoreModel, ScoreModel
-from actors.models.source import ModelSource
 from actors.models.weights import read_model
 
 __all__ = [

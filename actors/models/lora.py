@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -12,10 +12,11 @@ from actors.config import LoraConfig
 from actors.errors import InputError
 from actors.models.backbone import is_linear, text_model
 
-if TYPE_CHECKING:
-    from actors.models.modules import RoleModel
-
 _NAME = "default"
+
+
+class _Wrapper(Protocol):
+    pretrained: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,7 @@ class Adapter:
     """The target is stored as [inputs, outputs], so `b @ a` must be transposed."""
 
 
-def plain_tensors(model: "RoleModel") -> dict[str, Tensor]:
+def plain_tensors(model: _Wrapper) -> dict[str, Tensor]:
     """The weights and persistent buffers that text passes through, tied ones once.
 
     They have the names that the model would give them without adapters. Reads no values.
@@ -49,7 +50,7 @@ def plain_tensors(model: "RoleModel") -> dict[str, Tensor]:
     return tensors
 
 
-def adapters(model: "RoleModel") -> list[Adapter]:
+def adapters(model: _Wrapper) -> list[Adapter]:
     """Every adapter, by the name of the weight that it changes. Reads no values."""
     names = {id(parameter): name for name, parameter in plain_tensors(model).items()}
     return [

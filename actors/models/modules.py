@@ -14,15 +14,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from actors.bridge.transcript import Tokens
 from actors.config import ModelConfig
+from actors.hub.source import ModelSource, fixed_rope_length
 from actors.models import attention, last_layer, lora, rope
 from actors.models.backbone import text_model
 from actors.models.layout import Packing, needed_ids, pad
 from actors.models.logprobs import TokenHead
 from actors.models.placement import resolve_dtype
 from actors.models.probing import Layout, carried_state, choose_layout, longest_packed_row
-from actors.models.source import ModelSource, fixed_rope_length
+from actors.types.transcript import Tokens
 
 Forward = Callable[[Sequence[Tokens]], Any]
 OFFSET_KEY = "parley_score_offset"

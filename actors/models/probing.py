@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.bridge.transcript import Tokens
+from actors.types.transcript import Tokens
 
 Layout = Literal["separate", "padded", "packed", "shared"]
 Observe = Callable[[Layout, Sequence[Tokens]], Tensor]

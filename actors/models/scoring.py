@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.bridge.transcript import Tokens
 from actors.config import ModelConfig, TrainerConfig
 from actors.errors import InputError
+from actors.hub.source import ModelSource
 from actors.models.layout import needed_ids, pad
 from actors.models.modules import Forward, HeadModel
 from actors.models.probing import probe_sequences
-from actors.models.source import ModelSource
+from actors.types.transcript import Tokens
 
 
 class ScoreModel(HeadModel):

@@ -13,7 +13,8 @@ from torch import nn
 
 from actors.config import FrozenConfig, ModelConfig, TrainerConfig
 from actors.errors import InputError
-from actors.models import files, kernels, lora, naming, tuning
+from actors.hub import files
+from actors.models import kernels, lora, naming, tuning
 from actors.models.backbone import text_model
 from actors.models.classes import classifier_class, empty_model, language_class
 from actors.models.heads import WRAPPER, SavedWeights

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from actors.bridge.messages import as_text, is_prefilled
-from actors.bridge.transcript import Prompt, Row, Transcript
+from actors.types.transcript import Prompt, Row, Transcript
 
 VERL_LABEL = "reward_model.ground_truth"
 

@@ -12,10 +12,10 @@ from typing import Any, Self
 import httpx
 import tenacity
 
-from actors.bridge.transcript import Row
 from actors.errors import InputError, RunError
 from actors.rewards.rewarder import RewarderConfig, scoring_error, variable_name
 from actors.settings import bounded
+from actors.types.transcript import Row
 
 BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, max=10)
 TRANSIENT = {408, 425, 429}
@@ -53,14 +53,14 @@ def url_problems(key: str, url: str) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class Request:
+class HttpRequest:
     body: Any
     row: Row
     """The first sample in it, for messages."""
 
 
 @dataclass(frozen=True)
-class Reply:
+class HttpReply:
     """The parsed JSON body, or why there is none."""
 
     body: Any = None
@@ -98,7 +98,7 @@ class Endpoint:
         """When a call that starts now gives up: early enough not to count as a hung worker."""
         return time.monotonic() + 0.9 * self.config.timeout
 
-    def post(self, requests: Sequence[Request], deadline: float) -> list[Reply]:
+    def post(self, requests: Sequence[HttpRequest], deadline: float) -> list[HttpReply]:
         """One reply for each request, in order. A RunError in one cancels the others."""
         try:
             return asyncio.run(self._post_all(requests, deadline))
@@ -123,7 +123,7 @@ class Endpoint:
         shown = self.redact(str(self.redact(found)))
         return repr(shown if len(shown) <= 400 else f"{shown[:250]} ... {shown[-150:]}")
 
-    async def _post_all(self, requests: Sequence[Request], deadline: float) -> list[Reply]:
+    async def _post_all(self, requests: Sequence[HttpRequest], deadline: float) -> list[HttpReply]:
         slots = asyncio.Semaphore(self.config.concurrency)
         headers = {"Content-Type": "application/json"}
         if self.key:
@@ -138,8 +138,12 @@ class Endpoint:
         return [task.result() for task in tasks]
 
     async def _persist(
-        self, client: httpx.AsyncClient, slots: asyncio.Semaphore, request: Request, deadline: float
-    ) -> Reply:
+        self,
+        client: httpx.AsyncClient,
+        slots: asyncio.Semaphore,
+        request: HttpRequest,
+        deadline: float,
+    ) -> HttpReply:
         def too_late(state: tenacity.RetryCallState) -> bool:
             return time.monotonic() + state.upcoming_sleep > deadline
 
@@ -165,17 +169,19 @@ class Endpoint:
         if self.config.on_error == "fail":
             # The run ends either way, so do not sit out the retries of the other requests.
             raise scoring_error(self.name, request.row, reason)
-        return Reply(error=reason, retries=retries)
+        return HttpReply(error=reason, retries=retries)
 
-    async def _send(self, client: httpx.AsyncClient, content: bytes, retries: int) -> Reply:
+    async def _send(self, client: httpx.AsyncClient, content: bytes, retries: int) -> HttpReply:
         await self._take_turn()
         response, text = await self._exchange(client, content)
         status = response.status_code
         if response.is_success:
             try:
-                return Reply(json.loads(text), retries=retries)
+                return HttpReply(json.loads(text), retries=retries)
             except (ValueError, RecursionError):
-                return Reply(error=f"the reply is not JSON: {self.quote(text)}", retries=retries)
+                return HttpReply(
+                    error=f"the reply is not JSON: {self.quote(text)}", retries=retries
+                )
         if status in (401, 403):
             # The body is left out, because servers like to echo part of the key.
             fix = f"Check {self.config.api_key_env}" if self.key else "Set api_key_env"
@@ -184,7 +190,7 @@ class Endpoint:
         if status in TRANSIENT or response.is_server_error:
             raise _Transient.of(reason, response.headers)
         if status in REJECTED:
-            return Reply(error=reason, rejected=True, retries=retries)
+            return HttpReply(error=reason, rejected=True, retries=retries)
         raise RunError(f"rewards.{self.name}: {self.shown} answered {reason}. Check the address")
 
     async def _exchange(

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, ClassVar, Literal, Self
 
-from actors.bridge.transcript import Row, Transcript
 from actors.config import WorkersConfig
 from actors.errors import RunError
 from actors.rewards.columns import missing_columns
 from actors.settings import REQUIRED
+from actors.types.transcript import Row, Transcript
 
 # OmegaConf converts nothing inside a union, so `on_error: 0` needs int beside float.
 Fallback = Literal["fail", "drop"] | float | int

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from actors.bridge import Floats, Ints
 from actors.config import RolloutConfig
 from actors.models.placement import default_device
-from actors.weights.plug import Plug
+from actors.weight_sync.channel_info import ChannelInfo
 
 
 class Job(NamedTuple):
@@ -22,11 +22,11 @@ class Completion(NamedTuple):
     logprobs: Floats
 
 
-class Engine(Protocol):
+class InferenceEngine(Protocol):
     def generate(self, jobs: Sequence[Job], max_new_tokens: int) -> Iterator[list[Completion]]:
         """Yield completions as they finish."""
 
-    def connect(self, plugs: Sequence[tuple[Plug, int]]) -> None:
+    def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
         """Join a channel, as that member, from each of the engine's devices."""
 
     def receive(self, version: int) -> None:

@@ -11,21 +11,21 @@ from actors.bridge import PolicyCodec
 from actors.config import FrozenConfig, PolicyConfig, RolloutConfig
 from actors.models.loading import load_language_model
 from actors.models.lora import plain_tensors
+from actors.models.offloading import Offloadable
 from actors.models.placement import default_device
 from actors.rollout.engine import Completion, Job
-from actors.sleeper import Sleeper
-from actors.weights.plug import Plug, SyncFailed
-from actors.weights.receiver import Receiver
+from actors.weight_sync.channel_info import ChannelInfo, SyncFailed
+from actors.weight_sync.receiver import WeightReceiver
 
 
-class TransformersEngine(Sleeper):
+class TransformersEngine(Offloadable):
     def __init__(
         self, config: RolloutConfig, policy: PolicyConfig, codec: PolicyCodec, vocab_size: int
     ) -> None:
         self._config = config
         self._codec = codec
         self._vocab_size = vocab_size
-        self._receiver = Receiver()
+        self._receiver = WeightReceiver()
         frozen = FrozenConfig(
             model=policy.model,
             revision=policy.revision,
@@ -38,8 +38,8 @@ class TransformersEngine(Sleeper):
         # A model's own defaults, such as a repetition penalty, would change the distribution.
         self.model.pretrained.generation_config = GenerationConfig()
 
-    def connect(self, plugs: Sequence[tuple[Plug, int]]) -> None:
-        self._receiver.connect(*plugs[0])
+    def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
+        self._receiver.connect(*channels[0])
 
     @torch.no_grad()
     def receive(self, version: int) -> None:

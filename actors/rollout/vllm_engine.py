@@ -12,10 +12,10 @@ import torch
 
 from actors.bridge import PolicyCodec
 from actors.config import PolicyConfig, RolloutConfig
+from actors.hub.source import ModelSource
 from actors.models.placement import default_device, resolve_dtype
-from actors.models.source import ModelSource
 from actors.rollout.engine import Completion, Job
-from actors.weights.plug import Plug, SyncFailed
+from actors.weight_sync.channel_info import ChannelInfo, SyncFailed
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -92,8 +92,8 @@ class VllmEngine:
         self._llm = LLM(**arguments)
         self._llm.collective_rpc("shape_logits", args=(vocab_size, config.temperature))
 
-    def connect(self, plugs: Sequence[tuple[Plug, int]]) -> None:
-        members = [(asdict(plug), member) for plug, member in plugs]
+    def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
+        members = [(asdict(info), member) for info, member in channels]
         self._llm.init_weight_transfer_engine({"init_info": {"members": members}})
 
     def receive(self, version: int) -> None:

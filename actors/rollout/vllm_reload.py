@@ -18,8 +18,8 @@ from vllm.model_executor.model_loader.reload.meta import materialize_meta_tensor
 from vllm.model_executor.model_loader.reload.utils import get_layer_tensors, get_tensor_load_numel
 from vllm.model_executor.models.interfaces import supports_multimodal
 
-from actors.weights.bucket import Named
-from actors.weights.plug import SyncFailed
+from actors.weight_sync.bucket import Named
+from actors.weight_sync.channel_info import SyncFailed
 
 
 class Reload:

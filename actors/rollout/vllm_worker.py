@@ -14,14 +14,14 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
 from actors.rollout.vllm_reload import Reload
-from actors.weights.plug import Plug, SyncFailed
-from actors.weights.receiver import Receiver
+from actors.weight_sync.channel_info import ChannelInfo, SyncFailed
+from actors.weight_sync.receiver import WeightReceiver
 
 
 @dataclass
 class Members(WeightTransferInitInfo):  # type: ignore[misc]
     members: list[tuple[dict[str, Any], int]]
-    """For each tensor-parallel rank: the fields of its Plug, and its number on that channel."""
+    """By tensor-parallel rank: its ChannelInfo as a dict, and its number on that channel."""
 
 
 @dataclass
@@ -38,11 +38,11 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.failure: str | None = None
-        self._receiver = Receiver()
+        self._receiver = WeightReceiver()
 
     def init_transfer_engine(self, init_info: Members) -> None:
         fields, member = init_info.members[get_tensor_model_parallel_rank()]
-        self._receiver.connect(Plug(**fields), member)
+        self._receiver.connect(ChannelInfo(**fields), member)
 
     def start_weight_update(self) -> None:
         self.failure = None

@@ -15,7 +15,7 @@ from actors.config import TrainerConfig
 from actors.errors import InputError
 from actors.models.placement import default_device, resolve_dtype
 from actors.rendezvous import World
-from actors.training.parking import Parking
+from actors.training.offloading import Offloader
 from actors.training.world import join
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -80,7 +80,7 @@ class NonFiniteGradient(ArithmeticError):
     """The step was refused, and the weights are as they were."""
 
 
-class Engine:
+class TrainingEngine:
     """A model and its AdamW optimizer, on one rank. All ranks must make the same calls."""
 
     def __init__(
@@ -92,7 +92,7 @@ class Engine:
         self.device = default_device()
         self._stage = config.zero_stage
         self._scales_loss = resolve_dtype(config.dtype) == torch.float16
-        self._parking = Parking()
+        self._offloader = Offloader()
         settings = deepspeed_config(config)
         deepspeed.init_distributed(dist.get_backend())
         if self._stage == 3:
@@ -242,13 +242,13 @@ class Engine:
         DeepSpeed's `offload_states` would not do: it leaves LoRA's frozen weights behind, and under
         ZeRO 3 it refuses every optimizer but its own.
         """
-        if self._stage == 3 and not self._parking:
+        if self._stage == 3 and not self._offloader:
             self._engine.empty_partition_cache()
-        self._parking.park(self._tensors(), self.device)
+        self._offloader.offload(self._tensors(), self.device)
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
-        self._parking.restore()
+        self._offloader.restore()
 
     def _tensors(self) -> Iterator[Tensor]:
         """All that is large and lasts from one step to the next."""

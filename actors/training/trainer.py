@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actors.batches import Update
 from actors.bridge import Floats, Tokens
 from actors.config import TrainerConfig
 from actors.errors import InputError, RunError
 from actors.models.batching import micro_batches
 from actors.models.placement import resolve_dtype
-from actors.ragged import split
+from actors.models.ragged import split
 from actors.rendezvous import World
 from actors.training import shards
-from actors.training.engine import MOMENTS, Engine, NonFiniteGradient, runs_here
+from actors.training.engine import MOMENTS, NonFiniteGradient, TrainingEngine, runs_here
+from actors.types.batches import Update
 
 Loss = Callable[[list[int], Any], Mapping[str, Tensor]]
 """From a micro-batch's example indices and the model's output to weighted sums, by name.
@@ -45,7 +45,9 @@ class Trainer:
         self.config = config
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._shapes = {name: p.shape for name, p in self._trained.items()}  # Before sharding.
-        self.engine = Engine(model, _parameter_groups(model, config, head_lr), config, world)
+        self.engine = TrainingEngine(
+            model, _parameter_groups(model, config, head_lr), config, world
+        )
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[dict[str, str]] | None = None
         self._kept: dict[bytes, Any] = {}

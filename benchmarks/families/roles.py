@@ -11,10 +11,10 @@ import transformers
 
 from actors.bridge import Tokens, Vocabulary
 from actors.config import CriticConfig, PolicyConfig, ReferenceConfig, TrainerConfig
+from actors.dry_load import check_model
 from actors.errors import InputError
 from actors.models.export import export
 from actors.models.loading import load_language_model, load_score_model, load_value_model
-from actors.models.preflight import check_model
 from actors.rewards.kinds.model import ModelRewarderConfig
 from benchmarks.families.outcome import Outcome, reason
 
@@ -42,12 +42,12 @@ def try_roles(folder: str) -> dict[str, Outcome]:
     policy, reference, critic = (
         kind(model=folder, **ON_CPU) for kind in (PolicyConfig, ReferenceConfig, CriticConfig)
     )
-    ranker = TrainerConfig(model=folder, **ON_CPU)
+    rm = TrainerConfig(model=folder, **ON_CPU)
     return {
         "policy": _outcome(_try_language_model, "policy", policy),
         "reference": _outcome(_try_language_model, "reference", reference),
         "critic": _outcome(_try_critic, "critic", critic),
-        "reward": _outcome(_try_reward_model, "model", ranker, ranks=True),
+        "reward": _outcome(_try_reward_model, "model", rm, ranks=True),
     }
 
 
@@ -91,12 +91,12 @@ def _try_critic(role: str, config, _: Vocabulary) -> None:
 @torch.no_grad()
 def _try_reward_model(role: str, config, vocabulary: Vocabulary) -> None:
     """A language model has no head. So it gets one as in `parley rm`, and the export scores."""
-    ranker = load_score_model(role, config, new_head=True)
+    rm = load_score_model(role, config, new_head=True)
     whole = [Tokens(s.ids, s.prompt_length, s.reads[-1:] + 1) for s in SEQUENCES]
     theirs = plain_model(config.model)
-    expected = torch.stack([_hidden_states(theirs, s)[-1] for s in whole]) @ ranker.head.weight[0]
+    expected = torch.stack([_hidden_states(theirs, s)[-1] for s in whole]) @ rm.head.weight[0]
     with tempfile.TemporaryDirectory() as folder:
-        export(ranker, vocabulary.tokenizer, Path(folder))
+        export(rm, vocabulary.tokenizer, Path(folder))
         rewarder = ModelRewarderConfig(model=folder, **ON_CPU)
         check_model("rewards.trained", rewarder)
         ours = load_score_model("rewards.trained", rewarder)

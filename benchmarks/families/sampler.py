@@ -9,7 +9,7 @@ from actors.config import LoraConfig
 from actors.rollout.vllm_engine import ENVIRONMENT
 from benchmarks.families.outcome import Outcome, reason
 from benchmarks.families.roles import plain_model
-from orchestrator.ppo.sampler_check import NEGLIGIBLE_GAP, ROUNDING_MARGIN
+from orchestrator.stages.sampler_check import NEGLIGIBLE_GAP, ROUNDING_MARGIN
 from tests.rollout import remote
 
 PROMPTS = ["the cat", "a", "the same long prompt, " * 4]

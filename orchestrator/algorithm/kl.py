@@ -3,7 +3,7 @@
 import numpy as np
 
 from actors.bridge import Floats
-from orchestrator.algorithm.config import AlgorithmConfig
+from orchestrator.config.algorithm import AlgorithmConfig
 
 
 def token_rewards(reward: float, log_ratios: Floats, kl_coef: float) -> Floats:

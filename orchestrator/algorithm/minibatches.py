@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from orchestrator.algorithm.config import AlgorithmConfig
+from orchestrator.config.algorithm import AlgorithmConfig
 
 
-def deal(
+def split(
     lengths: Sequence[int], config: AlgorithmConfig, random: np.random.Generator
 ) -> Iterator[dict[int, float]]:
     """Each minibatch of each epoch, as the weight of every sample's tokens by its index."""

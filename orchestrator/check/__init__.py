@@ -2,9 +2,9 @@
 
 import importlib.util
 
-from actors.models.preflight import check_model
-from orchestrator.check.findings import Findings
+from actors.dry_load import check_model
 from orchestrator.check.ppo import check_ppo
+from orchestrator.check.preflight import Preflight
 from orchestrator.check.supervised import check_supervised
 from orchestrator.config.schema import (
     EvalConfig,
@@ -15,22 +15,22 @@ from orchestrator.config.schema import (
 )
 
 
-def check(config: JobConfig) -> Findings:
-    """Raises nothing: the problems are among the findings."""
+def check(config: JobConfig) -> Preflight:
+    """Raises nothing: the problems are among the preflight."""
     if isinstance(config, TrainConfig):
-        findings = check_ppo(config)
+        preflight = check_ppo(config)
     else:
         assert isinstance(config, SupervisedConfig)
-        findings = check_supervised(config)
-    for role, found in findings.roles.items():
-        refused = any(problem.startswith(f"{role}: ") for problem in findings.problems)
+        preflight = check_supervised(config)
+    for role, found in preflight.roles.items():
+        refused = any(problem.startswith(f"{role}: ") for problem in preflight.problems)
         if not refused and not role.startswith("rewards."):  # A rewarder checks itself.
-            with findings.collecting():
+            with preflight.collecting():
                 ranks = isinstance(config, RmConfig)
                 check_model(role, found.config, found.vocabulary, ranks=ranks)
     for name in config.run.loggers:
         if not importlib.util.find_spec(name):
-            findings.add_problems(f"run.loggers: {name} is not installed. Run: pip install {name}")
-    if not findings.problems and not findings.held_out and config.eval.every != EvalConfig.every:
-        findings.warnings.append("eval.every: there are no held-out rows. Set data.eval.")
-    return findings
+            preflight.add_problems(f"run.loggers: {name} is not installed. Run: pip install {name}")
+    if not preflight.problems and not preflight.held_out and config.eval.every != EvalConfig.every:
+        preflight.warnings.append("eval.every: there are no held-out rows. Set data.eval.")
+    return preflight

@@ -9,13 +9,12 @@ from actors.bridge.markup import Markup
 from actors.bridge.messages import BadMessage
 from actors.errors import InputError
 from orchestrator.check import side_by_side
-from orchestrator.check.findings import Findings
 from orchestrator.check.ppo import role_codecs
+from orchestrator.check.preflight import Preflight
+from orchestrator.config.data import DataConfig
 from orchestrator.config.schema import TrainConfig
-from orchestrator.data import load_prompts
-from orchestrator.data.config import DataConfig
+from orchestrator.data import Prompting, load_prompts
 from orchestrator.data.fields import Fields
-from orchestrator.data.prompting import Prompting
 from orchestrator.data.records import BadRow
 from orchestrator.data.shapes import as_prompt
 
@@ -23,13 +22,13 @@ from orchestrator.data.shapes import as_prompt
 def show_crossing(
     console: Console, config: TrainConfig, prompt: str | None, text: str, number: int | None = None
 ) -> None:
-    findings = Findings(config)
-    codecs = role_codecs(findings, config)
-    if findings.problems:
-        raise InputError.listing(findings.problems)
+    preflight = Preflight(config)
+    codecs = role_codecs(preflight, config)
+    if preflight.problems:
+        raise InputError.listing(preflight.problems)
     policy = codecs["policy"]
     assert isinstance(policy, PolicyCodec)
-    prompting = config.data.prompting(Markup(policy.vocabulary, config.policy))
+    prompting = Prompting.of(config.data, Markup(policy.vocabulary, config.policy))
     if number and prompt is not None:
         raise InputError("--prompt and --row both give the prompt. Leave one out.")
     if number or (prompt is None and prompting.template):

@@ -12,58 +12,60 @@ from actors.bridge import (
 )
 from actors.bridge.codec import Codec
 from actors.bridge.markup import Markup
-from actors.bridge.transcript import Row
 from actors.config import ModelConfig
 from actors.errors import InputError
-from actors.models.source import ModelSource, fixed_rope_length
+from actors.hub.source import ModelSource, fixed_rope_length
 from actors.rewards import rewarder_class
-from orchestrator.check.findings import Findings
+from actors.types.transcript import Row
+from orchestrator.algorithm.rewards import RewardMix
+from orchestrator.check.preflight import Preflight
 from orchestrator.check.prompts import check_prompts, check_template_args
-from orchestrator.cluster.job import job_id
+from orchestrator.config.job import job_id
 from orchestrator.config.schema import TrainConfig
-from orchestrator.data import Examples, load_prompts
-from orchestrator.rewarding.mix import RewardMix
+from orchestrator.data import Examples, Prompting, load_prompts
 
 _USUAL_PROMPT_LIMIT = 8192  # An engine reserves memory by the limit, so it should not be vast.
 
 
-def check_ppo(config: TrainConfig) -> Findings:
-    findings = Findings(config)
-    findings.identity["the use of a critic (algorithm.advantage)"] = config.algorithm.needs_critic
-    codecs = role_codecs(findings, config)
+def check_ppo(config: TrainConfig) -> Preflight:
+    preflight = Preflight(config)
+    preflight.identity["the use of a critic (algorithm.advantage)"] = config.algorithm.needs_critic
+    codecs = role_codecs(preflight, config)
     embedded = config.run.address is None and job_id() is None
     may_have_vllm = not embedded or importlib.util.find_spec("vllm") is not None
     markup = None
     if "policy" in codecs:
         markup = Markup(codecs["policy"].vocabulary, config.policy)
-        with findings.collecting():
+        with preflight.collecting():
             context = codecs["policy"].vocabulary.context
             if may_have_vllm and config.rollout.engine != "transformers":
                 context = _context_in_vllm(config, context)
-            findings.max_prompt_tokens = _prompt_budget(config, context)
+            preflight.max_prompt_tokens = _prompt_budget(config, context)
     for key, target in (("train", "train"), ("eval", "held_out")):
         if (source := getattr(config.data, key)) is None:
             continue
         rows = None
-        with findings.collecting():
-            prompting = config.data.prompting(markup)
+        with preflight.collecting():
+            prompting = Prompting.of(config.data, markup)
             rows = load_prompts(source, config.data.prompt_key, f"data.{key}", prompting)
-            if findings.max_prompt_tokens:
-                rows = check_prompts(findings, f"data.{key}", rows, codecs, config.data)
-        setattr(findings, target, rows)
+            if preflight.max_prompt_tokens:
+                rows = check_prompts(preflight, f"data.{key}", rows, codecs, config.data)
+        setattr(preflight, target, rows)
         for name, rewarder in config.rewards.items():
             columns = None if rows is None else rows.columns
-            findings.add_problems(*rewarder_class(rewarder.kind).check(name, rewarder, columns))
+            preflight.add_problems(*rewarder_class(rewarder.kind).check(name, rewarder, columns))
         if rows and any(rewarder.where for rewarder in config.rewards.values()):
-            _check_filters(findings, f"data.{key}", rows, RewardMix(config.rewards))
-    _check_contexts(findings, config, codecs)
+            _check_filters(preflight, f"data.{key}", rows, RewardMix(config.rewards))
+    _check_contexts(preflight, config, codecs)
     wanted = config.rollout.engine == "vllm" or config.rollout.tensor_parallel > 1
     if wanted and not may_have_vllm:
-        findings.add_problems("rollout.engine: vLLM is not installed. Install Parley's vllm extra.")
-    return findings
+        preflight.add_problems(
+            "rollout.engine: vLLM is not installed. Install Parley's vllm extra."
+        )
+    return preflight
 
 
-def role_codecs(findings: Findings, config: TrainConfig) -> dict[str, Codec]:
+def role_codecs(preflight: Preflight, config: TrainConfig) -> dict[str, Codec]:
     """The codec of each role that has a tokenizer, and whose tokenizer suits the role."""
     codecs: dict[str, Codec] = {}
     fingerprint = None
@@ -72,15 +74,15 @@ def role_codecs(findings: Findings, config: TrainConfig) -> dict[str, Codec]:
             continue
         if role != "policy" and fingerprint is None and settings.model == config.policy.model:
             continue  # It would repeat the policy's problem.
-        with findings.collecting():
-            vocabulary = findings.add_model(role, settings)
+        with preflight.collecting():
+            vocabulary = preflight.add_model(role, settings)
             if role == "policy":
                 fingerprint = vocabulary.fingerprint
             codecs[role] = _codec(config, vocabulary, settings, fingerprint)
-            check_template_args(findings, vocabulary, settings)
+            check_template_args(preflight, vocabulary, settings)
             shares = vocabulary.fingerprint == fingerprint and not role.startswith("rewards.")
             crossing = "samples" if role == "policy" else "shares ids" if shares else "by text"
-            findings.roles[role].crossing = crossing
+            preflight.roles[role].crossing = crossing
             if role == "reference" and fingerprint and not shares:
                 _require_k1(config)
     return codecs
@@ -100,7 +102,7 @@ def _codec(
     return (PairCodec if getattr(settings, "pair", False) else ScorerCodec)(vocabulary, settings)
 
 
-def _check_filters(findings: Findings, key: str, rows: Examples[Row], mix: RewardMix) -> None:
+def _check_filters(preflight: Preflight, key: str, rows: Examples[Row], mix: RewardMix) -> None:
     """A `where` that misses, such as `true` against a table's "True", would be a silent zero."""
     idle, unscored, first = set(mix.configs), 0, ""
     for row in rows:
@@ -109,11 +111,11 @@ def _check_filters(findings: Findings, key: str, rows: Examples[Row], mix: Rewar
         if not applying:
             unscored, first = unscored + 1, first or row.name
     for name in sorted(idle):
-        findings.warnings.append(
+        preflight.warnings.append(
             f"rewards.{name}.where: it matches no row of {key}. Values are compared as text."
         )
     if unscored:
-        findings.warnings.append(
+        preflight.warnings.append(
             f"{key}: {unscored} of {len(rows)} rows pass no rewarder's `where`, so their reward "
             f"is 0 (first in {first})."
         )
@@ -152,24 +154,24 @@ def _prompt_budget(config: TrainConfig, context: int) -> int:
     return stated or min(context - new, _USUAL_PROMPT_LIMIT)
 
 
-def _check_contexts(findings: Findings, config: TrainConfig, codecs: dict[str, Codec]) -> None:
+def _check_contexts(preflight: Preflight, config: TrainConfig, codecs: dict[str, Codec]) -> None:
     new = config.rollout.max_new_tokens
     for role, codec in codecs.items():
         context = codec.vocabulary.context
         if role == "policy":
             continue
-        prompt = min(findings.roles[role].longest_prompt or 0, findings.max_prompt_tokens)
+        prompt = min(preflight.roles[role].longest_prompt or 0, preflight.max_prompt_tokens)
         room = context - new
         if isinstance(codec, CriticCodec) and "policy" in codecs:
             room = codec.prompt_budget(codecs["policy"].vocabulary.fingerprint)
         if new >= context:
             choice = getattr(config.roles()[role], "on_overflow", "fail")
-            findings.warnings.append(
+            preflight.warnings.append(
                 f"{role}: a response of {new} tokens may not fit its context of {context}, "
                 f"and then {role}.on_overflow={choice} applies."
             )
         elif prompt > room:
-            findings.warnings.append(
+            preflight.warnings.append(
                 f"{role}: prompts reach {prompt} tokens, and it has room for about {room}. "
                 "Their oldest text is cut for this role."
             )

@@ -10,18 +10,23 @@ from actors.bridge.messages import BadMessage, as_text, is_prefilled, read_tools
 from actors.bridge.omissions import outline
 from actors.config import TextConfig
 from actors.errors import InputError
-from orchestrator.check.findings import Findings
+from orchestrator.check.preflight import Preflight
 from orchestrator.check.rows import some
-from orchestrator.data import DataConfig, Examples
+from orchestrator.config.data import DataConfig
+from orchestrator.data import Examples
 
 _MEASURED = 64  # The longest prompts by size, which each role's tokenizer gets to see.
 
 
 def check_prompts(
-    findings: Findings, key: str, rows: Examples[Row], codecs: Mapping[str, Codec], data: DataConfig
+    preflight: Preflight,
+    key: str,
+    rows: Examples[Row],
+    codecs: Mapping[str, Codec],
+    data: DataConfig,
 ) -> Examples[Row]:
     """Returns the rows to use."""
-    budget, policy = findings.max_prompt_tokens, codecs["policy"]
+    budget, policy = preflight.max_prompt_tokens, codecs["policy"]
     markup: dict[Hashable, int | None] = {}
     largest: list[tuple[int, int, Row]] = []
     overlong: dict[int, str] = {}
@@ -30,7 +35,7 @@ def check_prompts(
         prompt, tools = row.prompt, row.tools
         shape = (() if isinstance(prompt, str) else outline(prompt), bool(tools))
         if shape not in markup:
-            sound = _renders(findings, row, codecs)
+            sound = _renders(preflight, row, codecs)
             markup[shape] = policy.prompt_length(_emptied(prompt), tools) if sound else None
         if (overhead := markup[shape]) is None:
             continue
@@ -42,7 +47,7 @@ def check_prompts(
         # A token is at least a byte, which spares most rows of a large file the tokenizer.
         # That does not hold for tools, which a template writes in its own way, or fails on.
         if tools or any(turn.calls for turn in shape[0]):
-            if not _renders(findings, row, codecs):
+            if not _renders(preflight, row, codecs):
                 markup[shape] = None
                 continue
         elif size + overhead <= budget:
@@ -52,14 +57,14 @@ def check_prompts(
             if tools and data.overlong == "cut":
                 _require_room_for_tools(key, row, policy, budget)
     for role, codec in codecs.items():
-        found = findings.roles[role]
-        with findings.collecting():
+        found = preflight.roles[role]
+        with preflight.collecting():
             lengths = [codec.prompt_length(row.prompt, row.tools) for _, _, row in largest]
             found.longest_prompt = max([*lengths, found.longest_prompt or 0])
     if "tools" in rows.columns:
-        check_tools(findings, key, rows)
+        check_tools(preflight, key, rows)
     if prefilled:
-        findings.warnings.append(
+        preflight.warnings.append(
             f"{key}: {len(prefilled)} of {len(rows)} prompts end with an assistant turn, which "
             f"the policy will continue: {some(prefilled)}"
         )
@@ -71,38 +76,38 @@ def check_prompts(
     )
     if data.overlong == "fail" or (data.overlong == "drop" and len(overlong) == len(rows)):
         advice = "cut" if len(overlong) == len(rows) else "drop or cut"
-        findings.add_problems(
+        preflight.add_problems(
             f"{summary}. Set data.overlong to {advice}, or raise data.max_prompt_tokens if the "
             "policy's context has room."
         )
         return rows
-    findings.warnings.append(
+    preflight.warnings.append(
         f"{summary}. They are {'cut' if data.overlong == 'cut' else 'dropped'}."
     )
     return rows.without(overlong) if data.overlong == "drop" else rows
 
 
-def check_template_args(findings: Findings, vocabulary: Vocabulary, config: TextConfig) -> None:
+def check_template_args(preflight: Preflight, vocabulary: Vocabulary, config: TextConfig) -> None:
     """Jinja ignores a variable that it does not use, and so a misspelt one."""
     template, role = str(vocabulary.tokenizer.chat_template or ""), vocabulary.role
     key = "template_args" if role == "model" else f"{role}.template_args"
     for name, value in config.template_args.items():
         if isinstance(value, str) and value.lower() in ("true", "false"):
-            findings.warnings.append(
+            preflight.warnings.append(
                 f"{key}.{name}: {value!r} is text, which a template does not take for "
                 f"{value.lower()}. Remove the quotes."
             )
         if not re.search(rf"\b{re.escape(name)}\b", template):
-            findings.warnings.append(f"{key}: the chat template does not use {name!r}.")
+            preflight.warnings.append(f"{key}: the chat template does not use {name!r}.")
 
 
-def check_tools(findings: Findings, key: str, rows: Iterable[Row]) -> None:
+def check_tools(preflight: Preflight, key: str, rows: Iterable[Row]) -> None:
     """Say why a `tools` column does not reach the chat template, for the first such row."""
     for row in rows:
         try:
             read_tools(row.columns.get("tools") or [], "'tools'")
         except BadMessage as problem:
-            findings.warnings.append(
+            preflight.warnings.append(
                 f"{key}: {row.name}: {problem}. It is taken for an ordinary column, which the "
                 "chat template does not get. For tools, give a list of function schemas."
             )
@@ -122,7 +127,7 @@ def _emptied(prompt: Prompt) -> Prompt:
     return "a" if isinstance(prompt, str) else [{**turn, "content": "a"} for turn in prompt]
 
 
-def _renders(findings: Findings, row: Row, codecs: Mapping[str, Codec]) -> bool:
+def _renders(preflight: Preflight, row: Row, codecs: Mapping[str, Codec]) -> bool:
     """Templates object to the order of turns, so one prompt stands for all of its shape."""
     sound = True
     for codec in codecs.values():
@@ -130,6 +135,6 @@ def _renders(findings: Findings, row: Row, codecs: Mapping[str, Codec]) -> bool:
             codec.check(row.prompt, row.tools)
         except InputError as error:
             sound = False
-            if not any(problem.startswith(str(error)) for problem in findings.problems):
-                findings.add_problems(f"{error} (first in {row.name})")
+            if not any(problem.startswith(str(error)) for problem in preflight.problems):
+                preflight.add_problems(f"{error} (first in {row.name})")
     return sound

@@ -7,29 +7,29 @@ from rich.console import Console
 from rich.table import Table
 
 from actors.bridge.vocabulary import NO_LIMIT
-from orchestrator.check.findings import Findings, RoleFindings
-from orchestrator.cluster.plan import pools
-from orchestrator.terminal import say
+from orchestrator.check.preflight import Preflight, RolePreflight
+from orchestrator.plan.placement import colocations
+from orchestrator.telemetry.terminal import say
 
 
-def show(console: Console, findings: Findings) -> None:
-    if findings.roles:
-        _show_roles(console, findings.roles)
-    for key, rows in (("data.train", findings.train), ("held out", findings.held_out)):
+def show(console: Console, preflight: Preflight) -> None:
+    if preflight.roles:
+        _show_roles(console, preflight.roles)
+    for key, rows in (("data.train", preflight.train), ("held out", preflight.held_out)):
         if rows:
             say(console, f"{key}: {len(rows):,} row{'s' * (len(rows) > 1)}")
 
-    roles = findings.config.roles()
+    roles = preflight.config.roles()
     workers = {role: config.workers for role, config in roles.items()}
     say(console, "\nPlacement on a cluster with GPUs:")
-    for pool in pools(roles, cluster_has_gpus=True):
-        turns = ", taking turns" if pool.shares_gpus else ""
-        line = f"  {pool.describe(pool.slots(workers))}{turns}"
+    for colocation in colocations(roles, cluster_has_gpus=True):
+        turns = ", taking turns" if colocation.shares_gpus else ""
+        line = f"  {colocation.describe(colocation.slots(workers))}{turns}"
         say(console, textwrap.fill(line, console.width, subsequent_indent="    "))
     say(console, "Without GPUs, roles that reserve no cpus take turns with all cores.")
 
 
-def _show_roles(console: Console, roles: Mapping[str, RoleFindings]) -> None:
+def _show_roles(console: Console, roles: Mapping[str, RolePreflight]) -> None:
     # Names of models are too long to share 80 columns with the figures.
     width = max(map(len, roles))
     for role, found in roles.items():
@@ -48,7 +48,7 @@ def _show_roles(console: Console, roles: Mapping[str, RoleFindings]) -> None:
     say(console, "\nGiB is a rough estimate for one worker, with `dtype: auto` as half precision.")
 
 
-def _figures(role: str, found: RoleFindings) -> dict[str, str]:
+def _figures(role: str, found: RolePreflight) -> dict[str, str]:
     context = found.vocabulary.context
     return {
         "role": role,

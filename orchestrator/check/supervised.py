@@ -11,11 +11,18 @@ from actors.bridge import ContextOverflow, Row, ScorerCodec, SupervisedCodec
 from actors.bridge.markup import Markup
 from actors.errors import InputError
 from actors.rewards.columns import prompt_text
-from orchestrator.check.findings import Findings
+from orchestrator.check.preflight import Preflight
 from orchestrator.check.prompts import check_template_args, check_tools
 from orchestrator.check.rows import some
 from orchestrator.config.schema import RmConfig, SupervisedConfig
-from orchestrator.data import Demonstration, Examples, Pair, load_demonstrations, load_pairs
+from orchestrator.data import (
+    Demonstration,
+    Examples,
+    Pair,
+    Prompting,
+    load_demonstrations,
+    load_pairs,
+)
 from orchestrator.data.records import fold
 
 Flaw = Callable[[Any], str | None]
@@ -23,51 +30,51 @@ _CUT = "cut"
 """The one flaw with which a row is still used."""
 
 
-def check_supervised(config: SupervisedConfig) -> Findings:
-    findings, data = Findings(config), config.data
+def check_supervised(config: SupervisedConfig) -> Preflight:
+    preflight, data = Preflight(config), config.data
     pairs = isinstance(config, RmConfig)
     flaw: Flaw | None = None
     markup = None
-    with findings.collecting():
-        vocabulary = findings.add_model("model", config)
+    with preflight.collecting():
+        vocabulary = preflight.add_model("model", config)
         if pairs:
             flaw = partial(_pair_flaw, ScorerCodec(vocabulary, config))
         else:
             flaw = partial(_demonstration_flaw, SupervisedCodec(vocabulary, config))
         markup = Markup(vocabulary, config)
-        check_template_args(findings, vocabulary, config)
+        check_template_args(preflight, vocabulary, config)
     load = load_pairs if pairs else load_demonstrations
 
     def usable(source: Any, key: str) -> Examples[Any] | None:
-        with findings.collecting():
-            examples: Examples[Any] = load(source, data.prompt_key, key, data.prompting(markup))
+        with preflight.collecting():
+            examples: Examples[Any] = load(source, data.prompt_key, key, Prompting.of(data, markup))
             if "tools" in examples.columns:
-                check_tools(findings, key, (example.row for example in examples))
-            _check_question(findings, key, next(iter(examples)).row)
-            return _without_flawed(findings, key, examples, flaw) if flaw else None
+                check_tools(preflight, key, (example.row for example in examples))
+            _check_question(preflight, key, next(iter(examples)).row)
+            return _without_flawed(preflight, key, examples, flaw) if flaw else None
         return None
 
-    findings.train = usable(data.train, "data.train")
+    preflight.train = usable(data.train, "data.train")
     if data.eval is not None:
-        findings.held_out = usable(data.eval, "data.eval")
-    elif data.holdout and findings.train:
-        findings.train, findings.held_out = findings.train.split(data.holdout, config.run.seed)
-    return findings
+        preflight.held_out = usable(data.eval, "data.eval")
+    elif data.holdout and preflight.train:
+        preflight.train, preflight.held_out = preflight.train.split(data.holdout, config.run.seed)
+    return preflight
 
 
-def _check_question(findings: Findings, key: str, row: Row) -> None:
+def _check_question(preflight: Preflight, key: str, row: Row) -> None:
     """Two answers that start alike pass for a prompt and its responses, without their question."""
     for name, text in row.columns.items():
         asks = fold(name) in ("question", "problem", "query") and isinstance(text, str)
         if asks and text.strip() not in prompt_text(row.prompt):
-            findings.warnings.append(
+            preflight.warnings.append(
                 f"{key}: the model does not see the column {name!r} of {row.name}. If that is the "
                 f"prompt, set data.prompt_key={name}."
             )
 
 
 def _without_flawed(
-    findings: Findings, key: str, examples: Examples[Any], flaw: Flaw
+    preflight: Preflight, key: str, examples: Examples[Any], flaw: Flaw
 ) -> Examples[Any]:
     skipped: defaultdict[str, dict[int, str]] = defaultdict(dict)
     for position, example in enumerate(examples):
@@ -80,12 +87,12 @@ def _without_flawed(
         if reason:
             skipped[reason][position] = example.row.name
     if cut := skipped.pop(_CUT, None):
-        findings.warnings.append(
+        preflight.warnings.append(
             f"{key}: {len(cut)} of {len(examples)} rows do not fit the model's context, and lose "
             f"their oldest turns or text: {some(list(cut.values()))}"
         )
     for reason, rows in skipped.items():
-        findings.warnings.append(
+        preflight.warnings.append(
             f"{key}: {len(rows)} of {len(examples)} rows are skipped, because {reason}: "
             f"{some(list(rows.values()))}"
         )

@@ -27,7 +27,7 @@ _QUIET = {
 
 
 def main() -> None:
-    from orchestrator import terminal
+    from orchestrator.telemetry import terminal
 
     os.environ.update(_QUIET | dict(os.environ))
     try:

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from actors.errors import InputError
-from orchestrator import terminal
 from orchestrator.cli.arguments import Config, Overrides
 from orchestrator.jobs import Client
+from orchestrator.telemetry import terminal
 
 app = typer.Typer()
 

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from actors.errors import InputError
-from orchestrator import terminal
 from orchestrator.cli.arguments import Config, Overrides
+from orchestrator.telemetry import terminal
 
 app = typer.Typer()
 
@@ -50,18 +50,18 @@ def check(
     stage: Annotated[str, typer.Option(help="train, sft or rm.")] = "train",
 ) -> None:
     """Find a config's problems without loading weights, and show the placement."""
-    from orchestrator import check as preflight
+    from orchestrator.check import check as check_config
     from orchestrator.check.summary import show
     from orchestrator.config.loader import load
     from orchestrator.config.schema import schema_of
 
-    findings = preflight.check(load(schema_of(stage), config, overrides or ()))
+    preflight = check_config(load(schema_of(stage), config, overrides or ()))
     console = terminal.console()
-    show(console, findings)
-    for warning in findings.warnings:
+    show(console, preflight)
+    for warning in preflight.warnings:
         terminal.warn(console, warning)
-    if findings.problems:
-        raise InputError.listing(findings.problems)
+    if preflight.problems:
+        raise InputError.listing(preflight.problems)
     terminal.say(console, "No problems found.", "green")
 
 
@@ -125,7 +125,7 @@ def export(
     base: Annotated[str | None, typer.Option(help="The initial model, if it has moved.")] = None,
 ) -> None:
     """Turn a checkpoint into a plain Hugging Face folder. Needs no cluster."""
-    from orchestrator.run.export import export_run
+    from orchestrator.checkpoint.export import export_run
 
     exported = export_run(run_dir, to, step, best, adapter, base)
     terminal.say(terminal.console(), f"The model of step {exported} is in {to}")
@@ -139,7 +139,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained page about a run, or about several side by side."""
-    from orchestrator.report import write_report
+    from orchestrator.telemetry.report import write_report
 
     page = Path(to, "report.html" if to.endswith("/") else "") if to else None
     terminal.say(terminal.console(), f"The report is in {write_report(run_dirs, page)}")

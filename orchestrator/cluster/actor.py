@@ -18,7 +18,7 @@ import ray
 
 from actors.errors import ParleyError
 from actors.rendezvous import Address, serve_store
-from actors.weights.plug import SyncFailed
+from actors.weight_sync.channel_info import SyncFailed
 from orchestrator.cluster.heap import reuse_memory
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")

@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
-from actors.environment import temporarily
+from actors.environ import temporarily
 from actors.errors import InputError
-from orchestrator.cluster.job import job_id
+from orchestrator.config.job import job_id
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",

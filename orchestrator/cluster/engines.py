@@ -3,16 +3,16 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from actors.batches import Request, Sample
 from actors.config import RolloutConfig
 from actors.errors import RunError
-from actors.weights.plug import Plug, SyncFailed
-from orchestrator.cluster.frozen import FrozenGroup, Task
-from orchestrator.cluster.shares import divide
+from actors.types.batches import Request, Sample
+from actors.weight_sync.channel_info import ChannelInfo, SyncFailed
+from orchestrator.cluster.replicas import FrozenGroup, Task
 from orchestrator.cluster.tasks import together
 from orchestrator.cluster.trainers import Rollback, TrainerGroup
-from orchestrator.cluster.wiring import Device, wire
 from orchestrator.cluster.worker import Worker, WorkerLost
+from orchestrator.plan.shares import divide
+from orchestrator.plan.wiring import Device, wire
 
 
 class Engines:
@@ -106,19 +106,21 @@ class Engines:
         parts = self._config.tensor_parallel
         receivers = [_device(engine, part) for engine in engines for part in range(parts)]
         lines = wire([_device(trainer, 0) for trainer in trainers], receivers)
-        opened: list[list[Plug]] = await self._policy.ranks(
+        opened: list[list[ChannelInfo]] = await self._policy.ranks(
             "sender.open",
             [
                 (trainer.process.host, len(line.broadcast), len(line.local))
                 for trainer, line in zip(trainers, lines, strict=True)
             ],
         )
-        plugs: dict[int, tuple[Plug, int]] = {}
+        channels: dict[int, tuple[ChannelInfo, int]] = {}
         for line, offered in zip(lines, opened, strict=True):
-            plugs |= {receiver: (offered[n], 1) for n, receiver in enumerate(line.local)}
-            plugs |= {receiver: (offered[-1], n + 1) for n, receiver in enumerate(line.broadcast)}
+            channels |= {receiver: (offered[n], 1) for n, receiver in enumerate(line.local)}
+            channels |= {
+                receiver: (offered[-1], n + 1) for n, receiver in enumerate(line.broadcast)
+            }
         outcomes = await together(
-            _outcome(engine.call("connect", [plugs[n * parts + part] for part in range(parts)]))
+            _outcome(engine.call("connect", [channels[n * parts + part] for part in range(parts)]))
             for n, engine in enumerate(engines)
         )
         return [outcome for outcome in outcomes if outcome]

@@ -7,15 +7,15 @@ from typing import Any
 
 from actors.config import TrainerConfig
 from actors.errors import InputError, RunError
-from orchestrator.cluster.frozen import FrozenGroup
+from orchestrator.cluster.device_lock import Turn
 from orchestrator.cluster.group import Group, Role, Site
 from orchestrator.cluster.placement import Placement
+from orchestrator.cluster.replicas import FrozenGroup
 from orchestrator.cluster.tasks import together
 from orchestrator.cluster.trainers import TrainerGroup
-from orchestrator.cluster.turn import Turn
 from orchestrator.cluster.worker import WorkerLost
 from orchestrator.config.schema import RunConfig
-from orchestrator.run.journal import Journal
+from orchestrator.telemetry.journal import Journal
 
 _MOST_WORKERS = 1024
 _CLOSING = 10.0  # Seconds

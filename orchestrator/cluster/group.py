@@ -10,11 +10,11 @@ from typing import Any
 from actors.config import WorkersConfig
 from actors.errors import RunError
 from orchestrator.cluster.connect import worker_environment
+from orchestrator.cluster.device_lock import Turn
 from orchestrator.cluster.placement import Placement
 from orchestrator.cluster.tasks import together
-from orchestrator.cluster.turn import Turn
 from orchestrator.cluster.worker import Worker, WorkerLost
-from orchestrator.run.journal import Journal
+from orchestrator.telemetry.journal import Journal
 
 _LOADING = 1800.0  # Seconds that loading may take, however short a call's deadline is.
 _LIBRARIES = {

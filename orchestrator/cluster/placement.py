@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from actors.config import WorkersConfig
 from actors.errors import InputError, RunError
-from orchestrator.cluster import plan
+from orchestrator.plan import placement as plan
 
 _AUTOSCALING_WAIT = 600.0
 _SETTLING = 3.0  # Seconds in which Ray learns that resources were given back.
@@ -34,12 +34,12 @@ class Placement:
     def __init__(self, roles: Mapping[str, WorkersConfig], wait_for_nodes: float | None) -> None:
         node_types = _autoscaler_node_types()
         has_gpus = any("GPU" in each for each in (ray.cluster_resources(), *node_types))
-        self._pools = plan.pools(roles, has_gpus)
+        self._pools = plan.colocations(roles, has_gpus)
         self._slots: dict[str, list[Any]] = {pool.name: [] for pool in self._pools}
         usual_wait = _AUTOSCALING_WAIT if node_types else 0.0
         self.wait = usual_wait if wait_for_nodes is None else wait_for_nodes
 
-    def pool(self, role: str) -> plan.Pool:
+    def pool(self, role: str) -> plan.Colocation:
         return next(pool for pool in self._pools if role in pool.needs)
 
     async def reserve(self, workers: Mapping[str, int]) -> None:

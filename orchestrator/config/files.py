@@ -10,7 +10,7 @@ from actors.rewards import RewarderConfig
 from actors.rewards.rules.builtin import RULES
 from actors.settings import Section
 from orchestrator.config.environment import FromEnvironment
-from orchestrator.data.sources import BUILDERS, matching
+from orchestrator.config.sources import BUILDERS, matching
 
 
 def rewrite_files(

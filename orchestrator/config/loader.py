@@ -14,10 +14,10 @@ from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConf
 from actors.config import TextConfig
 from actors.errors import InputError
 from actors.settings import REQUIRED, Section
-from orchestrator.cluster.job import job_id
 from orchestrator.config import scalars
 from orchestrator.config.environment import as_written, mark
 from orchestrator.config.files import locate, rewrite_files
+from orchestrator.config.job import job_id
 from orchestrator.config.schema import RewardsConfig, ScoreConfig, SupervisedConfig, TrainConfig
 from orchestrator.config.typed import build, section_class
 

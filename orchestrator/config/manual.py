@@ -14,9 +14,9 @@ from actors.config import LoraConfig, ModelConfig, TrainerConfig, WorkersConfig
 from actors.rewards import RewarderConfig, kinds, rewarder_class
 from actors.rewards.endpoint import EndpointConfig
 from actors.settings import REQUIRED, Section
+from orchestrator.config.data import SourcesConfig
 from orchestrator.config.schema import STAGES, JobConfig, TrainConfig
 from orchestrator.config.typed import section_class
-from orchestrator.data.config import SourcesConfig
 
 _INTRODUCTION = """\
 # Config reference

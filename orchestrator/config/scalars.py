@@ -17,8 +17,8 @@ from omegaconf._yaml import get_yaml_loader
 
 from actors.errors import InputError
 from actors.rewards import RewarderConfig, rewarder_class
-from orchestrator.data.config import SourcesConfig
-from orchestrator.data.sources import Source
+from orchestrator.config.data import SourcesConfig
+from orchestrator.config.sources import Source
 
 _OCTAL = re.compile(r"[-+]?0\d+")
 _USUAL_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)?(\.\w*)?([eE][-+]?\d+)?|0x.*")

@@ -15,10 +15,11 @@ from actors.config import (
 from actors.errors import InputError
 from actors.rewards import RewarderConfig
 from actors.settings import REQUIRED, Section, bounded
-from orchestrator.algorithm.config import AlgorithmConfig
-from orchestrator.data import DataConfig, ExampleConfig
-from orchestrator.data.config import PromptConfig
-from orchestrator.rewarding.mix import SUMMARIES
+from orchestrator.config.algorithm import AlgorithmConfig
+from orchestrator.config.data import DataConfig, ExampleConfig, PromptConfig
+
+REWARD_SUMMARIES = ("mean", "std", "dropped", "unscored")
+"""The metrics under `reward/` that are of all rewarders together, and so can name none."""
 
 
 @dataclass(kw_only=True)
@@ -91,8 +92,8 @@ class RewardsConfig(Section):
         if not self.rewards:
             yield "rewards: there is none. Add one, such as {mine: {kind: model, model: NAME}}"
         for name in self.rewards:
-            if not name.replace("-", "_").isidentifier() or name in SUMMARIES:
-                taken = ", ".join(SUMMARIES)
+            if not name.replace("-", "_").isidentifier() or name in REWARD_SUMMARIES:
+                taken = ", ".join(REWARD_SUMMARIES)
                 yield f"rewards.{name}: a name has letters, digits, - and _, and is none of {taken}"
 
 

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from actors.batches import Demonstration, Pair
 from actors.bridge.messages import BadMessage
-from actors.bridge.transcript import Reply, Row
 from actors.errors import InputError
+from actors.types.batches import Demonstration, Pair
+from actors.types.transcript import Reply, Row
+from orchestrator.config.sources import Source, parse_sources
 from orchestrator.data import shapes
 from orchestrator.data.alpaca import from_alpaca
 from orchestrator.data.examples import Examples, Pool
@@ -19,7 +20,6 @@ from orchestrator.data.fields import CONVERSATION_KEYS, Fields
 from orchestrator.data.prompting import Prompting
 from orchestrator.data.reading import read_records
 from orchestrator.data.records import BadRow, BadSource, fold
-from orchestrator.data.sources import Source, parse_sources
 from orchestrator.data.spool import Spool, encode
 
 T = TypeVar("T")

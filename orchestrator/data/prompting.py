@@ -1,35 +1,18 @@
 """What a run adds to a row's prompt: `data.prompt_template`, a system message, and tools."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jinja2
-import jinja2.meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from actors.bridge.markup import Markup
 from actors.bridge.messages import SYSTEM_ROLES, BadMessage, read_tools, show
-from actors.bridge.transcript import Message, Prompt, Row, Tools
-from actors.errors import InputError
+from actors.types.transcript import Message, Prompt, Row, Tools
+from orchestrator.config.data import PromptConfig
+from orchestrator.config.prompt_template import compile_template
 from orchestrator.data.fields import Fields
 from orchestrator.data.records import BadRow, fold
-
-
-def _printable(value: Any) -> Any:
-    if value is None:
-        raise ValueError("it prints a column that is null")
-    if isinstance(value, list) and any(isinstance(each, dict) and "role" in each for each in value):
-        raise ValueError("it prints a list of messages, where it needs one message's content")
-    if inspect.isroutine(value):
-        raise ValueError("it prints a method. For a key such as items, write meta['items']")
-    return value
-
-
-_JINJA = ImmutableSandboxedEnvironment(
-    undefined=jinja2.StrictUndefined, finalize=_printable, keep_trailing_newline=True
-)
 
 
 class PromptTemplate:
@@ -37,16 +20,7 @@ class PromptTemplate:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        try:
-            self.columns = sorted(jinja2.meta.find_undeclared_variables(_JINJA.parse(text)))
-            self._template = _JINJA.from_string(text)
-        except jinja2.TemplateSyntaxError as error:
-            raise InputError(f"data.prompt_template: line {error.lineno}: {error}") from None
-        if not self.columns:
-            raise InputError(
-                "data.prompt_template: it names no column, so all prompts would be the same. "
-                'Write one in double braces, as in "Q: {{ question }}"'
-            )
+        self._template, self.columns = compile_template(text)
 
     def render(self, record: Mapping[str, Any]) -> str:
         folded = {fold(name): value for name, value in record.items()}
@@ -75,6 +49,11 @@ class Prompting:
     template: PromptTemplate | None = None
     markup: Markup | None = None
     """Of the model that is trained, to recognise a prompt that is already written in it."""
+
+    @classmethod
+    def of(cls, config: PromptConfig, markup: Markup | None = None) -> Self:
+        text = config.prompt_template
+        return cls(config.system, None if text is None else PromptTemplate(text), markup)
 
     @property
     def columns(self) -> list[str]:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from orchestrator.config.sources import BUILDERS, Source, matching
 from orchestrator.data.formats import SUFFIXES, arrow, read_file, suffix_of
 from orchestrator.data.records import BadSource, Records
-from orchestrator.data.sources import BUILDERS, Source, matching
 from orchestrator.data.splits import Files, Split, select
 
 

@@ -6,10 +6,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from actors.batches import Demonstration, Pair
 from actors.bridge.markup import ASSISTANT
 from actors.bridge.messages import as_reply, is_prefilled, read_message, show
-from actors.bridge.transcript import Message, Prompt, Reply, Row
+from actors.types.batches import Demonstration, Pair
+from actors.types.transcript import Message, Prompt, Reply, Row
 from orchestrator.data.fields import CONVERSATION_KEYS, Fields
 from orchestrator.data.prompting import Prompting
 from orchestrator.data.records import BadRow

@@ -1,1 +1,1 @@
-"""What the PPO step in `orchestrator.loop` is written in."""
+"""What the PPO step in `orchestrator.stages.ppo` is written in."""

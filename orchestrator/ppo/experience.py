@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from actors.batches import CriticExample, PolicyExample, ReferenceLogprobs, Sample, Values
 from actors.bridge import Floats, Transcript
-from orchestrator.algorithm.config import AlgorithmConfig
+from actors.types.batches import CriticExample, PolicyExample, ReferenceLogprobs, Sample, Values
 from orchestrator.algorithm.episodes import Episode, whitened
 from orchestrator.algorithm.kl import token_rewards
+from orchestrator.config.algorithm import AlgorithmConfig
 
 
 @dataclass(frozen=True, slots=True)

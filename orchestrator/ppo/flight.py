@@ -5,8 +5,8 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from actors.batches import ReferenceLogprobs, Request, Sample
 from actors.rewards import Score
+from actors.types.batches import ReferenceLogprobs, Request, Sample
 from orchestrator.cluster.tasks import together
 from orchestrator.ppo.roles import Roles
 

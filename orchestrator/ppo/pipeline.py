@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from actors.batches import Request, Sample
 from actors.bridge import Row, Transcript
+from actors.types.batches import Request, Sample
 from orchestrator.algorithm import seeds
 from orchestrator.algorithm.seeds import Purpose
 from orchestrator.config.schema import TrainConfig

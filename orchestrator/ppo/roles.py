@@ -3,39 +3,42 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from actors.batches import ReferenceLogprobs, Update, Values, Weighted
 from actors.bridge import Floats, Transcript
 from actors.rewards import Score, rewarder_class
+from actors.types.batches import ReferenceLogprobs, Update, Values, Weighted
+from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.algorithm.schedule import lr_scale
-from orchestrator.check.findings import Findings
+from orchestrator.check.preflight import Preflight
 from orchestrator.cluster.engines import Engines
 from orchestrator.cluster.fleet import Fleet
-from orchestrator.cluster.frozen import FrozenGroup
 from orchestrator.cluster.group import Role
-from orchestrator.cluster.shares import divide
+from orchestrator.cluster.replicas import FrozenGroup
 from orchestrator.cluster.trainers import TrainerGroup
 from orchestrator.config.schema import TrainConfig
-from orchestrator.rewarding.mix import RewardMix
+from orchestrator.plan.shares import divide
 from orchestrator.updates import Trained, combine
 
 Minibatch = Mapping[int, float]
 """The loss weight of each of its samples, by index."""
 
 
-def cast(config: TrainConfig, findings: Findings) -> list[Role]:
+def cast(config: TrainConfig, preflight: Preflight) -> list[Role]:
     """The class and the arguments of each role that starts workers."""
     rollout = config.rollout
     training = {"loss": config.algorithm, "seed": config.run.seed}
-    fingerprint = findings.roles["policy"].vocabulary.fingerprint
+    fingerprint = preflight.roles["policy"].vocabulary.fingerprint
     parts: dict[str, tuple[str, dict[str, Any]]] = {
         "rollout": (
-            "actors.rollout.role:Rollout",
-            {"policy": config.policy, "max_prompt_tokens": findings.max_prompt_tokens},
+            "actors.roles.rollout:Rollout",
+            {"policy": config.policy, "max_prompt_tokens": preflight.max_prompt_tokens},
         ),
-        "policy": ("actors.policy:Policy", training | {"rollout": rollout}),
-        "critic": ("actors.critic:Critic", training | {"max_new_tokens": rollout.max_new_tokens}),
+        "policy": ("actors.roles.policy:Policy", training | {"rollout": rollout}),
+        "critic": (
+            "actors.roles.critic:Critic",
+            training | {"max_new_tokens": rollout.max_new_tokens},
+        ),
         "reference": (
-            "actors.reference:Reference",
+            "actors.roles.reference:Reference",
             {"policy_fingerprint": fingerprint, "temperature": rollout.temperature},
         ),
     }

@@ -7,17 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from actors.bridge.transcript import Transcript
 from actors.errors import InputError, RunError
 from actors.rewards import Rewarder, RewarderConfig, Score, rewarder_class
-from orchestrator.rewarding.mix import RewardMix
+from actors.types.transcript import Transcript
+from orchestrator.algorithm.rewards import RewardMix
 
 MERGED_SAMPLES = 1024
 """Waiting requests are merged into one call until it holds this many samples."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ScoredSample:
     """One sample's reward and unweighted scores. Without a reward, `error` says why."""
 
     reward: float | None
@@ -102,7 +102,7 @@ class Panel:
         self.mix = RewardMix(configs).without_statistics()
         self.lanes = lanes
 
-    async def score(self, transcripts: Sequence[Transcript]) -> list[Outcome]:
+    async def score(self, transcripts: Sequence[Transcript]) -> list[ScoredSample]:
         by_rewarder = await asyncio.gather(*(self._ask(name, transcripts) for name in self.lanes))
         return [
             self._outcome(transcript, dict(zip(self.lanes, scores, strict=True)))
@@ -114,16 +114,16 @@ class Panel:
         scores = dict(zip(chosen, await self.lanes[name].score([*chosen.values()]), strict=True))
         return [scores.get(i, Score()) for i in range(len(transcripts))]
 
-    def _outcome(self, transcript: Transcript, scores: Mapping[str, Score]) -> Outcome:
+    def _outcome(self, transcript: Transcript, scores: Mapping[str, Score]) -> ScoredSample:
         try:
             alone = {name: [score] for name, score in scores.items()}
             mixed = self.mix.combine([transcript], alone)
         except RunError as error:
-            return Outcome(None, {}, str(error), fatal=True)
+            return ScoredSample(None, {}, str(error), fatal=True)
         reasons = [f"rewards.{name}: {each.error}" for name, each in scores.items() if each.error]
         if mixed.total[0] is None:
-            return Outcome(None, mixed.parts[0], "; ".join(reasons) or "a score is not finite")
-        return Outcome(mixed.total[0], mixed.parts[0])
+            return ScoredSample(None, mixed.parts[0], "; ".join(reasons) or "a score is not finite")
+        return ScoredSample(mixed.total[0], mixed.parts[0])
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from actors.bridge.messages import BadMessage, as_reply, read_message, read_tools
-from actors.bridge.transcript import Finish, Prompt, Row, Transcript
-from orchestrator.rewarding.local import Outcome
+from actors.types.transcript import Finish, Prompt, Row, Transcript
+from orchestrator.rewarding.local import ScoredSample
 
 MAX_SAMPLES = 4096
 
@@ -22,7 +22,7 @@ class Refusal(Exception):
 @dataclass(frozen=True)
 class Protocol:
     read: Callable[[dict[str, Any]], list[Transcript]]
-    write: Callable[[dict[str, Any], Sequence[Outcome]], dict[str, Any]]
+    write: Callable[[dict[str, Any], Sequence[ScoredSample]], dict[str, Any]]
     """Takes the request's body too."""
 
 
@@ -49,7 +49,7 @@ def _read_parley(body: dict[str, Any]) -> list[Transcript]:
     return transcripts
 
 
-def _write_parley(body: dict[str, Any], outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def _write_parley(body: dict[str, Any], outcomes: Sequence[ScoredSample]) -> dict[str, Any]:
     ids = (sample.get("id", i) for i, sample in enumerate(body["samples"]))
     return {"scores": [{"id": i, **each.as_json()} for i, each in zip(ids, outcomes, strict=True)]}
 
@@ -72,7 +72,7 @@ def _read_openrlhf(body: dict[str, Any]) -> list[Transcript]:
     return transcripts
 
 
-def _write_openrlhf(body: dict[str, Any], outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def _write_openrlhf(body: dict[str, Any], outcomes: Sequence[ScoredSample]) -> dict[str, Any]:
     for i, outcome in enumerate(outcomes):
         if outcome.reward is None:  # This protocol has no way to leave one sample out.
             raise Refusal(422, f"query[{i}] has no reward: {outcome.error}")

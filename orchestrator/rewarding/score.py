@@ -11,11 +11,11 @@ from actors.bridge.markup import Markup, may_open_markup
 from actors.config import TextConfig
 from actors.errors import InputError, RunError
 from actors.rewards import RewarderConfig
-from orchestrator.data import Examples, read_responses
-from orchestrator.data.config import PromptConfig
+from orchestrator.config.data import PromptConfig
+from orchestrator.data import Examples, Prompting, read_responses
 from orchestrator.data.records import fold
 from orchestrator.rewarding.local import open_panel
-from orchestrator.terminal import console, warn
+from orchestrator.telemetry.terminal import console, warn
 
 CHUNK_ROWS = 256
 
@@ -41,7 +41,7 @@ def score_file(
 
 def _rows(path: str, data: PromptConfig, policy: TextConfig | None) -> Examples[tuple[Row, Reply]]:
     """The policy's tokenizer is loaded only if a prompt may be written in its markup."""
-    prompting, aside = data.prompting(), console(stderr=True)
+    prompting, aside = Prompting.of(data), console(stderr=True)
     rows = read_responses(path, data.prompt_key, prompting)
     if lacking := {*map(fold, prompting.columns)} - {"prompt", *map(fold, rows.columns)}:
         cause = f"the file has no column {min(lacking)!r}"
@@ -53,4 +53,4 @@ def _rows(path: str, data: PromptConfig, policy: TextConfig | None) -> Examples[
     except InputError as problem:  # The rewarders do not need it.
         warn(aside, f"prompts in chat markup stay text: {problem}")
         return rows
-    return read_responses(path, data.prompt_key, data.prompting(markup))
+    return read_responses(path, data.prompt_key, Prompting.of(data, markup))

@@ -4,26 +4,26 @@ import asyncio
 import time
 from dataclasses import asdict
 
-from orchestrator.check.findings import Findings
+from orchestrator.check.preflight import Preflight
+from orchestrator.checkpoint.best import Best
+from orchestrator.checkpoint.saver import Saver
+from orchestrator.checkpoint.store import Checkpoint, Checkpoints
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.tasks import together
 from orchestrator.cluster.trainers import Rollback, TrainerGroup
 from orchestrator.cluster.worker import WorkerLost
-from orchestrator.run.best import Best
-from orchestrator.run.checkpoints import Checkpoint, Checkpoints
-from orchestrator.run.journal import Journal
-from orchestrator.run.saver import Saver
-from orchestrator.run.stage import Stage
+from orchestrator.stages.stage import Stage
+from orchestrator.telemetry.journal import Journal
 
 
 class Progress:
-    def __init__(self, findings: Findings, stage: Stage, fleet: Fleet, journal: Journal) -> None:
-        self._findings = findings
+    def __init__(self, preflight: Preflight, stage: Stage, fleet: Fleet, journal: Journal) -> None:
+        self._findings = preflight
         self._stage = stage
         self._fleet = fleet
         self._journal = journal
         self._checkpoints = Checkpoints(journal.folder.path)
-        self.saver = Saver(self._checkpoints, fleet.trainers, findings.config.checkpoint.keep)
+        self.saver = Saver(self._checkpoints, fleet.trainers, preflight.config.checkpoint.keep)
         self.best: Best | None = None
         self._saved: int | None = None
         self._losses: list[WorkerLost] = []

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.cluster.fleet import Fleet
-from orchestrator.cluster.job import job_id
 from orchestrator.cluster.mailbox import open_mailbox
+from orchestrator.config.job import job_id
 
 
 class Remote:

@@ -8,8 +8,8 @@ from actors.config import ModelConfig, RolloutConfig
 from actors.errors import InputError, ParleyError
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.trainers import Rollback
-from orchestrator.run.journal import Journal
 from orchestrator.run.progress import Progress
+from orchestrator.telemetry.journal import Journal
 
 
 async def resize(

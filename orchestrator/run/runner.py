@@ -5,33 +5,33 @@ import time
 from contextlib import suppress
 
 from actors.errors import InputError, ParleyError
-from orchestrator.check.findings import Findings
+from orchestrator.check.preflight import Preflight
+from orchestrator.checkpoint.best import Best
+from orchestrator.checkpoint.export import describe_export
+from orchestrator.checkpoint.store import Checkpoint
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.trainers import Rollback
 from orchestrator.run import sizes
-from orchestrator.run.best import Best
-from orchestrator.run.checkpoints import Checkpoint
-from orchestrator.run.export import describe_export
-from orchestrator.run.folder import EXPORTED
-from orchestrator.run.journal import Journal
 from orchestrator.run.progress import Progress
 from orchestrator.run.remote import Remote
 from orchestrator.run.resizing import resize
 from orchestrator.run.signals import Signals
-from orchestrator.run.stage import Stage
+from orchestrator.stages.stage import Stage
+from orchestrator.telemetry.folder import EXPORTED
+from orchestrator.telemetry.journal import Journal
 
 
 class Runner:
     def __init__(
-        self, findings: Findings, stage: Stage, fleet: Fleet, journal: Journal, signals: Signals
+        self, preflight: Preflight, stage: Stage, fleet: Fleet, journal: Journal, signals: Signals
     ) -> None:
-        self._findings = findings
-        self._config = findings.config
+        self._findings = preflight
+        self._config = preflight.config
         self._stage = stage
         self._fleet = fleet
         self._journal = journal
         self._signals = signals
-        self._progress = Progress(findings, stage, fleet, journal)
+        self._progress = Progress(preflight, stage, fleet, journal)
         self._remote = Remote(self._config.run.steps, fleet)
 
     async def run(self, checkpoint: Checkpoint | None) -> None:
@@ -115,7 +115,9 @@ class Runner:
         folder = journal.folder.path / export.role
         # On a worker, since the driver holds no weights.
         group = self._fleet.trainers[export.role]
-        await group.ranks("actors.export:export_checkpoint", [(export, folder)], timeout=3600)
+        await group.ranks(
+            "actors.training.export:export_checkpoint", [(export, folder)], timeout=3600
+        )
         journal.folder.write(EXPORTED, json.dumps(journal.step))
         journal.note(f"The trained model is in {folder}")
 

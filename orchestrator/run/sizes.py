@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from orchestrator.config.schema import JobConfig
-from orchestrator.run.folder import RunFolder
+from orchestrator.telemetry.folder import RunFolder
 
 
 def remember(folder: RunFolder, config: JobConfig, sizes: Mapping[str, int]) -> None:

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.algorithm.advantages import estimate
-from orchestrator.algorithm.config import AlgorithmConfig
 from orchestrator.algorithm.episodes import Episode, discounted, whitened
-from orchestrator.ppo.evidence import explained_variance, tied_prompts
+from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.ppo.experience import Batch, Experience
+from orchestrator.stages.metrics import explained_variance, tied_prompts
 
 
 def floats(*numbers):
@@ -75,7 +75,7 @@ def test_reinforce_whitens_the_reward_to_come_over_the_whole_step():
 @pytest.mark.parametrize("advantage", ["grpo", "rloo", "reinforce++"])
 @pytest.mark.parametrize("count", [1, 8])
 @pytest.mark.parametrize("reward", [0.1, 12345.678])
-def test_f27_equal_rewards_and_a_lone_sample_give_no_advantage(advantage, count, reward):
+def test_equal_rewards_and_a_lone_sample_give_no_advantage(advantage, count, reward):
     found = estimate([Episode(floats(reward))] * count, AlgorithmConfig(advantage=advantage))
     assert_close(found, [[0]] * count)
 

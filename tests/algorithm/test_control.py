@@ -5,9 +5,9 @@ import pytest
 
 from actors.config import TrainerConfig
 from orchestrator.algorithm import kl, seeds
-from orchestrator.algorithm.config import AlgorithmConfig
-from orchestrator.algorithm.minibatches import deal
+from orchestrator.algorithm.minibatches import split
 from orchestrator.algorithm.schedule import lr_scale
+from orchestrator.config.algorithm import AlgorithmConfig
 
 
 def test_each_action_pays_for_its_log_ratio_and_the_last_earns_the_reward():
@@ -49,7 +49,7 @@ def test_schedules(settings, expected):
 
 
 def dealt(lengths, seed=0, **settings):
-    return list(deal(lengths, AlgorithmConfig(**settings), np.random.default_rng(seed)))
+    return list(split(lengths, AlgorithmConfig(**settings), np.random.default_rng(seed)))
 
 
 def test_token_averaging_counts_tokens_alike_and_sequence_averaging_responses():

@@ -9,9 +9,9 @@ import torch
 from actors.config import LossConfig
 from actors.training import losses
 from orchestrator.algorithm.advantages import estimate
-from orchestrator.algorithm.config import AlgorithmConfig
 from orchestrator.algorithm.episodes import Episode
 from orchestrator.algorithm.kl import token_rewards
+from orchestrator.config.algorithm import AlgorithmConfig
 
 
 @pytest.mark.parametrize(

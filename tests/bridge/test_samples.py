@@ -25,7 +25,7 @@ def sampled(actions, name="bytes", **settings):
     return policy(name, **settings).transcript(ROW, ids_of(name, ROW.prompt), actions)
 
 
-def test_f11_a_word_piece_critic_cannot_tell_two_words_apart_before_they_differ():
+def test_a_word_piece_critic_cannot_tell_two_words_apart_before_they_differ():
     happy, helpful = (
         seen(critic("wordpiece").encode(sampled(ids_of("bytes", word))))
         for word in ("unhappy", "unhelpful")
@@ -43,7 +43,7 @@ def test_a_critic_marks_word_starts_only_where_the_text_has_them():
         )
 
 
-def test_f12_lengths_are_not_inferred_from_the_end_of_text_id():
+def test_lengths_are_not_inferred_from_the_end_of_text_id():
     codec = policy("bytes")
     short, long = (codec.transcript(ROW, [1, 5, 2, 6], ids) for ids in ([7, 2], [8, 9, 2]))
     assert codec.encode(short).ids.tolist() == [1, 5, 2, 6, 7, 2]
@@ -51,7 +51,7 @@ def test_f12_lengths_are_not_inferred_from_the_end_of_text_id():
     assert short.finish == long.finish == "eos"
 
 
-def test_f16_an_unusual_split_is_kept_and_noticed():
+def test_an_unusual_split_is_kept_and_noticed():
     codec, split = policy("bpe"), ids_of("bpe", "a") + ids_of("bpe", "b")
     transcript = sampled(split, "bpe")
     assert codec.encode(transcript).ids[-2:].tolist() == split
@@ -60,7 +60,7 @@ def test_f16_an_unusual_split_is_kept_and_noticed():
 
 
 @pytest.mark.parametrize(("raw", "invalid"), [("🦜".encode()[:2], 2), (b"", 0)])
-def test_f16_every_foreign_role_copes_with_half_an_emoji_and_with_nothing(raw, invalid):
+def test_every_foreign_role_copes_with_half_an_emoji_and_with_nothing(raw, invalid):
     transcript = sampled([*byte_ids(raw), EOS])
     assert transcript.response == raw
     assert len(critic("pieces").encode(transcript).reads) == len(raw) + 1
@@ -69,7 +69,7 @@ def test_f16_every_foreign_role_copes_with_half_an_emoji_and_with_nothing(raw, i
     assert text_of("pieces", tokens.ids[tokens.reads + 1]) == "\ufffd" * bool(raw) + "</s>"
 
 
-def test_f17_a_truncated_response_gets_no_end_of_text():
+def test_a_truncated_response_gets_no_end_of_text():
     transcript = sampled(ids_of("bytes", "abc"))
     assert transcript.finish == "length"
     assert text_of("bytes", policy("bytes").encode(transcript).ids) == "Say abc"

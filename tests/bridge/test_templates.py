@@ -22,7 +22,7 @@ def scored(prompt, response, name="bytes", **settings):
 
 
 @pytest.mark.parametrize("template", [None, TAGGED])
-def test_f13_there_is_one_bos_whoever_writes_it(template):
+def test_there_is_one_bos_whoever_writes_it(template):
     codec = policy("pieces", template=template)
     shown = codec.encode_prompt("hi", 50).ids.tolist()
     assert (shown[0], shown.count(1)) == (1, 1)
@@ -30,7 +30,7 @@ def test_f13_there_is_one_bos_whoever_writes_it(template):
     assert trained.ids[: trained.prompt_length].tolist() == shown
 
 
-def test_f14_a_rejected_system_message_is_found_with_the_setting_that_resolves_it():
+def test_a_rejected_system_message_is_found_with_the_setting_that_resolves_it():
     prompt, template = chat("Hi", system="Be kind"), NO_SYSTEM + TAGGED
     with pytest.raises(InputError, match=r"no system.*role\.system_messages"):
         scorer("bytes", template=template).check(prompt)
@@ -103,7 +103,7 @@ def test_b6_a_plain_prompt_keeps_its_bos_and_its_end():
     assert text_of("pieces", policy("pieces").encode_prompt("vwxyz", 3).ids) == "<s>yz"
 
 
-def test_f18_answers_to_a_prompt_longer_than_the_context_still_differ():
+def test_answers_to_a_prompt_longer_than_the_context_still_differ():
     codec = scorer("bert", context=16)
     yes, no = (codec.encode(Transcript(Row("word " * 20), text)) for text in (b"yes", b"no"))
     assert text_of("bert", yes.ids) == "[CLS] " + "word " * 13 + "yes [SEP]"

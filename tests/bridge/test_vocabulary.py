@@ -18,7 +18,7 @@ def test_importing_the_bridge_imports_no_heavy_library():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-def test_f9_a_tokenizer_larger_than_its_embedding_is_refused():
+def test_a_tokenizer_larger_than_its_embedding_is_refused():
     with pytest.raises(InputError, match=r"critic: .* 259 tokens.* 200 embedding rows"):
         Vocabulary.load("critic", TextConfig(model=tiny_model(vocab_size=200)))
 

@@ -9,11 +9,11 @@ import transformers
 import yaml
 from typer.testing import CliRunner
 
-from actors.batches import Sample
 from actors.bridge import Row, Transcript
 from actors.errors import InputError
 from actors.models.export import export
 from actors.models.loading import load_language_model
+from actors.types.batches import Sample
 from orchestrator.check import check
 from orchestrator.cli.local import app
 from orchestrator.config.loader import load
@@ -57,35 +57,35 @@ def parley(*arguments):
 
 
 def test_overrides_word_the_training_and_the_held_out_prompts():
-    findings = check(load(TrainConfig, "c.yaml", [*WORDING, "data.eval=rows.jsonl"]))
+    preflight = check(load(TrainConfig, "c.yaml", [*WORDING, "data.eval=rows.jsonl"]))
     expected = [chat(f"Q: {text}", system="Be kind: always") for text in ("one", "two")]
-    assert not findings.problems
-    assert [row.prompt for row in findings.train] == expected
-    assert [row.prompt for row in findings.held_out] == expected
+    assert not preflight.problems
+    assert [row.prompt for row in preflight.train] == expected
+    assert [row.prompt for row in preflight.held_out] == expected
     shown = "<system>Be kind: always#<user>Q: one#<assistant>"  # One token for each character.
-    assert findings.roles["policy"].longest_prompt == len(shown)
+    assert preflight.roles["policy"].longest_prompt == len(shown)
 
 
 def test_check_warns_of_prefills_unused_arguments_and_tools_that_are_no_schemas():
     write({"prompt": chat("Hi", "Sure,"), "tools": [{"description": "Nameless"}]})
-    findings = check(load(TrainConfig, "c.yaml", ["policy.template_args.enable_thinkin=false"]))
-    assert not findings.problems
+    preflight = check(load(TrainConfig, "c.yaml", ["policy.template_args.enable_thinkin=false"]))
+    assert not preflight.problems
     for cause in ("policy will continue", "not use 'enable_thinkin'", "no function's name"):
-        assert cause in "\n".join(findings.warnings)
+        assert cause in "\n".join(preflight.warnings)
 
 
 @pytest.mark.parametrize(("value", "warns"), [('"false"', True), ("false", False)])
 def test_check_warns_of_a_template_argument_that_is_false_in_quotes(value, warns):
-    findings = check(load(TrainConfig, "c.yaml", [*WORDING, f"policy.template_args.m={value}"]))
-    assert any("Remove the quotes" in each for each in findings.warnings) == warns
+    preflight = check(load(TrainConfig, "c.yaml", [*WORDING, f"policy.template_args.m={value}"]))
+    assert any("Remove the quotes" in each for each in preflight.warnings) == warns
 
 
 @pytest.mark.parametrize(("key", "warns"), [("prompt", True), ("question", False)])
 def test_check_warns_of_pairs_that_would_train_without_their_question(key, warns):
     rows = write({"question": "Where?", "chosen": "It is Paris", "rejected": "It is Rome"})
     settings = [f"model={tiny_model()}", f"data.train={rows}", "data.eval=null"]
-    findings = check(load(RmConfig, "rm", [*settings, f"data.prompt_key={key}"]))
-    assert any("data.prompt_key=question" in each for each in findings.warnings) == warns
+    preflight = check(load(RmConfig, "rm", [*settings, f"data.prompt_key={key}"]))
+    assert any("data.prompt_key=question" in each for each in preflight.warnings) == warns
 
 
 @pytest.mark.parametrize(
@@ -116,14 +116,14 @@ def test_score_gives_rewarders_the_prompt_of_training(row):
 
 def test_the_wording_of_training_stays_out_of_the_exported_model():
     arguments = ["policy.template={{ style }}" + TEMPLATE, "policy.template_args.style=Terse"]
-    findings = check(load(TrainConfig, "c.yaml", [*WORDING, *arguments]))
-    vocabulary = findings.roles["policy"].vocabulary
-    model = load_language_model("policy", findings.config.policy, vocab_size=vocabulary.size)
+    preflight = check(load(TrainConfig, "c.yaml", [*WORDING, *arguments]))
+    vocabulary = preflight.roles["policy"].vocabulary
+    model = load_language_model("policy", preflight.config.policy, vocab_size=vocabulary.size)
     export(model, vocabulary.tokenizer, Path("exported"))
     tokenizer = transformers.AutoTokenizer.from_pretrained("exported")
     assert tokenizer.apply_chat_template(chat("Hi"), tokenize=False) == "<user>Hi</s>"
     written = b"".join(path.read_bytes() for path in Path("exported").iterdir())
-    written += json.dumps(findings.provenance()).encode()  # `parley export` starts from this.
+    written += json.dumps(preflight.provenance()).encode()  # `parley export` starts from this.
     assert not any(text in written for text in (b"Be kind", b"{{ question }}", b"Terse"))
 
 

@@ -86,7 +86,7 @@ def test_a_recipe_that_needs_no_earlier_stage_passes(name):
     assert found.problems == found.warnings == []
 
 
-def test_f3_pairs_with_equal_sides_are_skipped_counted_and_named():
+def test_pairs_with_equal_sides_are_skipped_counted_and_named():
     sides = [("yes", "no"), ("same", "same"), ("YES", "yes"), ("a", "b"), ("a " * 200, "b")]
     pairs = ({"prompt": "q ", "chosen": a, "rejected": b} for a, b in sides)
     found = supervised("rm", *pairs, model=tiny_model("bert", "wordpiece", labels=1))
@@ -97,7 +97,7 @@ def test_f3_pairs_with_equal_sides_are_skipped_counted_and_named():
     assert overlong.endswith("context: rows.jsonl row 5")
 
 
-def test_f3_data_with_no_usable_pair_is_refused():
+def test_data_with_no_usable_pair_is_refused():
     (problem,) = supervised("rm", {"prompt": "q", "chosen": "a", "rejected": "a"}).problems
     assert "no row is left" in problem
 
@@ -127,7 +127,7 @@ def test_a_holdout_is_kept_out_of_training():
 
 
 @pytest.mark.parametrize(("magic", "name"), [(b"GGUF", "GGUF"), (b"tjgg", "GGML")])
-def test_f7_a_llama_cpp_file_is_named_once_with_what_is_needed(magic, name):
+def test_a_llama_cpp_file_is_named_once_with_what_is_needed(magic, name):
     Path("weights.bin").write_bytes(magic + bytes(64))
     (problem,) = ppo(policy={"model": "weights.bin"}).problems
     assert problem.startswith("policy:")
@@ -135,14 +135,14 @@ def test_f7_a_llama_cpp_file_is_named_once_with_what_is_needed(magic, name):
     assert "safetensors" in problem
 
 
-def test_f9_more_tokens_than_rows_is_refused_with_the_role_and_both_sizes():
+def test_more_tokens_than_rows_is_refused_with_the_role_and_both_sizes():
     (problem,) = ppo(critic={"model": tiny_model("llama", "bytes", vocab_size=200)}).problems
     assert problem.startswith("critic:")
     assert "259 tokens" in problem
     assert "200 embedding rows" in problem
 
 
-def test_f14_a_rejected_system_message_is_found_with_a_setting_that_resolves_it():
+def test_a_rejected_system_message_is_found_with_a_setting_that_resolves_it():
     chat = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Hi"}]
     data = {"train": prompts(chat[1:], chat, chat)}
     (problem,) = ppo(data=data, rewards=scorer(template=NO_SYSTEM)).problems
@@ -151,20 +151,20 @@ def test_f14_a_rejected_system_message_is_found_with_a_setting_that_resolves_it(
     assert not ppo(data=data, rewards=scorer(template=NO_SYSTEM, system_messages="merge")).problems
 
 
-def test_f25_a_plain_language_model_is_no_reward_model():
+def test_a_plain_language_model_is_no_reward_model():
     (problem,) = ppo(rewards=scorer(model=tiny_model("gpt2"))).problems
     assert problem.startswith("rewards.rm")
     assert "random" in problem
 
 
-def test_f37_null_and_a_wrong_key_are_reported_by_row():
+def test_null_and_a_wrong_key_are_reported_by_row():
     (problem,) = ppo(data={"train": rows({"prompt": "a"}, {"prompt": None}, {"q": "b"})}).problems
     assert "row 2: 'prompt' is null" in problem
     assert "row 3: has no 'prompt'" in problem
 
 
 @pytest.mark.parametrize(("overlong", "kept"), [("fail", 3), ("drop", 2), ("cut", 3)])
-def test_f37_a_prompt_too_long_only_once_templated_is_reported_by_row(overlong, kept):
+def test_a_prompt_too_long_only_once_templated_is_reported_by_row(overlong, kept):
     # "[user]" is six tokens, so ten letters just fit.
     texts = prompts("x" * 10, "x" * 11, "ab" * 10)
     data = {"train": texts, "max_prompt_tokens": 16, "overlong": overlong}

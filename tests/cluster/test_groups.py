@@ -10,8 +10,8 @@ import pytest
 from actors.config import PolicyConfig, ReferenceConfig, RolloutConfig
 from actors.errors import InputError, RunError
 from orchestrator.config.schema import JobConfig, RunConfig
-from orchestrator.run.folder import RunFolder
-from orchestrator.run.journal import Journal
+from orchestrator.telemetry.folder import RunFolder
+from orchestrator.telemetry.journal import Journal
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -107,7 +107,7 @@ async def test_running_out_of_memory_halves_the_token_budget(tmp_path):
         assert await fleet.frozen["role"].map("allocate", [0], [[0]]) == [1024]
 
 
-async def test_f8_memory_that_never_suffices_ends_with_advice(tmp_path):
+async def test_memory_that_never_suffices_ends_with_advice(tmp_path):
     async with started(tmp_path, role=frozen(micro_batch_tokens=2**20)) as fleet:
         with pytest.raises(
             RunError, match=r"MemoryError.*lora, gradient_checkpointing, zero_stage"
@@ -115,7 +115,7 @@ async def test_f8_memory_that_never_suffices_ends_with_advice(tmp_path):
             await fleet.frozen["role"].map("allocate", [0], [[0]])
 
 
-async def test_f30_a_plan_that_cannot_fit_is_refused_and_reserves_nothing(tmp_path):
+async def test_a_plan_that_cannot_fit_is_refused_and_reserves_nothing(tmp_path):
     roles = {"policy": PolicyConfig(workers=4), "rollout": RolloutConfig(tensor_parallel=2)}
     with pytest.raises(InputError, match=r"Needed: 6 GPU.*Available, node by node: 4 GPU, 2 CPU"):
         async with started(tmp_path, **roles):
@@ -138,7 +138,7 @@ async def test_a_plan_waits_for_room_when_told_to(tmp_path):
     assert (await waiting)[0][0] == 2
 
 
-async def test_f31_an_error_while_loading_names_the_role(tmp_path):
+async def test_an_error_while_loading_names_the_role(tmp_path):
     with pytest.raises(
         RunError, match="while loading, role worker 0 raised ValueError: no such layer"
     ):

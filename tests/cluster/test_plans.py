@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from actors.config import PolicyConfig, RolloutConfig
 from actors.rewards import RewarderConfig
-from orchestrator.cluster.plan import Node, assign, pools
-from orchestrator.cluster.shares import divide
-from orchestrator.cluster.wiring import Line, wire
+from orchestrator.plan.placement import Node, assign, colocations
+from orchestrator.plan.shares import divide
+from orchestrator.plan.wiring import Line, wire
 
 
 def node(name, gpus, **labels):
@@ -15,20 +15,20 @@ def node(name, gpus, **labels):
 
 
 def test_a_tensor_parallel_engine_stays_on_one_node():
-    engine = pools({"rollout": RolloutConfig(tensor_parallel=4)}, cluster_has_gpus=True)
+    engine = colocations({"rollout": RolloutConfig(tensor_parallel=4)}, cluster_has_gpus=True)
     assert assign(engine, [node("a", 2), node("b", 2)]) is None
     assert assign(engine, [node("a", 2), node("b", 4)]) == ["b"]
 
 
 def test_the_picky_role_gets_the_node_that_it_needs():
     roles = {"policy": PolicyConfig(), "critic": PolicyConfig(labels={"zone": "x"})}
-    assert assign(pools(roles, True), [node("a", 1, zone="x"), node("b", 1)]) == ["b", "a"]
+    assert assign(colocations(roles, True), [node("a", 1, zone="x"), node("b", 1)]) == ["b", "a"]
 
 
 def test_only_models_get_a_gpu_unasked_and_only_where_there_are_any():
     roles = {"policy": PolicyConfig(), "rule": RewarderConfig()}
-    assert [pool.gpus for pool in pools(roles, True)] == [1, 0]
-    assert [pool.gpus for pool in pools(roles, False)] == [0, 0]
+    assert [colocation.gpus for colocation in colocations(roles, True)] == [1, 0]
+    assert [colocation.gpus for colocation in colocations(roles, False)] == [0, 0]
 
 
 def test_a_receiver_takes_from_the_rank_on_its_gpu_or_else_from_rank_zero():

@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.config.loader import dump, load
 from orchestrator.config.schema import RewardsConfig, SftConfig, TrainConfig
-from orchestrator.data.sources import parse_sources
+from orchestrator.config.sources import parse_sources
 
 TEXTS = ["007", "2024_01_05", "12:30", "1e3", "no", "on", "1.10", "1234567", "0e12345", "0x1F", "="]
 FILE = """\

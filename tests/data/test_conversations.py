@@ -9,8 +9,8 @@ from actors.bridge import Transcript, Vocabulary
 from actors.bridge.markup import Markup
 from actors.config import TextConfig
 from actors.errors import InputError
-from orchestrator.data import load_demonstrations, load_pairs, load_prompts
-from orchestrator.data.config import PromptConfig
+from orchestrator.config.data import PromptConfig
+from orchestrator.data import Prompting, load_demonstrations, load_pairs, load_prompts
 from tests.bridge.real_templates import call, tool
 from tests.bridge.vocabularies import chat, load
 from tests.rewards.samples import score, values
@@ -22,7 +22,7 @@ CHATML = (
 
 
 def one(loader, path, markup=None, **settings):
-    (example,) = loader(path, prompting=PromptConfig(**settings).prompting(markup))
+    (example,) = loader(path, prompting=Prompting.of(PromptConfig(**settings), markup))
     return example
 
 
@@ -42,7 +42,7 @@ def test_system_and_template_build_the_prompt_in_every_stage_and_leave_the_colum
 
 def test_a_rows_own_system_message_wins(jsonl):
     rows = [{"prompt": chat("Hi", system="Mine")}, {"prompt": "Hi", "system": "Mine"}]
-    loaded = load_prompts(jsonl(rows), prompting=PromptConfig(system="Usual").prompting())
+    loaded = load_prompts(jsonl(rows), prompting=Prompting.of(PromptConfig(system="Usual")))
     assert [row.prompt for row in loaded] == [chat("Hi", system="Mine")] * 2
 
 
@@ -73,7 +73,7 @@ def test_a_template_that_cannot_give_the_prompt_is_refused_with_the_cause(jsonl,
 def test_other_wording_is_other_data_to_a_resumed_run(jsonl):
     path = jsonl([{"prompt": "Hi"}])
     wordings = [{}, {"system": "A"}, {"system": "B"}, {"prompt_template": "{{ prompt }}?"}]
-    loaded = (load_prompts(path, prompting=PromptConfig(**each).prompting()) for each in wordings)
+    loaded = (load_prompts(path, prompting=Prompting.of(PromptConfig(**each))) for each in wordings)
     assert len({rows.digest() for rows in loaded}) == 4
 
 

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.errors import InputError
-from orchestrator.data import DataConfig, load_prompts
+from orchestrator.config.data import DataConfig
+from orchestrator.data import load_prompts
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def test_each_epoch_holds_every_row_once_in_a_new_order(letters):
     assert drawn[:10] != drawn[10:]
 
 
-def test_f34_a_batch_depends_only_on_its_step_and_seed(letters):
+def test_a_batch_depends_only_on_its_step_and_seed(letters):
     path = letters("abcdefghij")
     whole = draw(load_prompts(path), [1, 2, 3, 4], 3)
     assert draw(load_prompts(path), [3, 4], 3) == whole[6:]

@@ -9,7 +9,7 @@ GOOD = {"role": "assistant", "content": "Hello"}
 BAD = {"role": "assistant", "content": "Go away"}
 
 
-def test_f37_bad_rows_are_reported_together_by_row(jsonl):
+def test_bad_rows_are_reported_together_by_row(jsonl):
     rows = [{"prompt": "a"}, {"prompt": None}, {"promt": "b"}, {"prompt": 3}, {"prompt": " "}]
     with pytest.raises(InputError) as raised:
         load_prompts(jsonl([*rows, {"prompt": [{"role": "user"}]}, {"prompt": [GOOD]}]))
@@ -21,7 +21,7 @@ def test_f37_bad_rows_are_reported_together_by_row(jsonl):
         assert cause in line
 
 
-def test_f37_a_common_fault_is_bounded_and_does_not_hide_a_rare_one(jsonl):
+def test_a_common_fault_is_bounded_and_does_not_hide_a_rare_one(jsonl):
     with pytest.raises(InputError) as raised:
         load_prompts(jsonl([{"question": "q"}] * 2000 + [{"prompt": None}]), key="data.eval")
     message = str(raised.value)
@@ -102,7 +102,7 @@ def test_a_common_start_ends_on_a_whole_word(jsonl):
     assert (pair.row.prompt, pair.chosen, pair.rejected) == ("It was", " great", " grim")
 
 
-def test_f3_equal_sides_load_so_that_training_can_count_them(jsonl):
+def test_equal_sides_load_so_that_training_can_count_them(jsonl):
     (pair,) = load_pairs(jsonl([{"chosen": "It was fine", "rejected": "It was fine"}]))
     assert pair.chosen == pair.rejected == " fine"
 
@@ -125,7 +125,7 @@ def test_a_margin_in_a_table_is_a_number_or_absent(tmp_path):
         (load_pairs, {"prompt": "p", "chosen": "a", "rejected": "b", "margin": "0,5"}, "margin"),
     ],
 )
-def test_f37_a_row_of_the_wrong_shape_is_explained(jsonl, load, row, message):
+def test_a_row_of_the_wrong_shape_is_explained(jsonl, load, row, message):
     with pytest.raises(InputError, match=f"row 1: .*{message}"):
         load(jsonl([row]))
 

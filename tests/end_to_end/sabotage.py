@@ -7,8 +7,8 @@ With `REPLAY=1` it gets their earlier values in their place, so that nothing see
 import os
 import re
 
-from actors.rollout.role import Rollout
-from actors.weights.receiver import Receiver
+from actors.roles.rollout import Rollout
+from actors.weight_sync.receiver import WeightReceiver
 from orchestrator import launch
 from orchestrator.cli import main
 
@@ -16,7 +16,7 @@ from orchestrator.cli import main
 class Deprived(Rollout):
     def __init__(self, *args, **kwargs):
         first, pattern = os.environ["WITHHOLD"].split()
-        genuine, earlier = Receiver.tensors, {}
+        genuine, earlier = WeightReceiver.tensors, {}
 
         def tensors(receiver, version, **options):
             for name, tensor in genuine(receiver, version, **options):
@@ -26,7 +26,7 @@ class Deprived(Rollout):
                 elif os.environ.get("REPLAY"):
                     yield name, earlier[name]
 
-        Receiver.tensors = tensors
+        WeightReceiver.tensors = tensors
         super().__init__(*args, **kwargs)
 
 

@@ -11,7 +11,7 @@ from tests.tiny import tiny_model
 LEAN = {"data": {"samples_per_prompt": 4}, "algorithm": {"advantage": "grpo", "kl_coef": 0}}
 
 
-def test_f31_a_worker_that_cannot_load_ends_the_run_and_leaves_no_process(tmp_path):
+def test_a_worker_that_cannot_load_ends_the_run_and_leaves_no_process(tmp_path):
     broken = shutil.copytree(tiny_model("llama", "bpe"), tmp_path / "broken")
     config = json.loads((broken / "config.json").read_text())
     run = Run(tiny_settings(tmp_path, reference={"model": str(broken)}, **LEAN))

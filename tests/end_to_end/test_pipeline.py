@@ -67,7 +67,7 @@ def test_the_best_step_is_chosen_anew_when_the_held_out_rows_change(sft):
     assert manifest["best"]["initial"] is None
 
 
-def test_f3_the_reward_model_learns_and_skips_equal_pairs_by_row(rm):
+def test_the_reward_model_learns_and_skips_equal_pairs_by_row(rm):
     assert rm.lines("evals")[-1]["eval/accuracy"] > 0.85
     assert "1 of 37 rows are skipped" in rm.output
     assert "rm.jsonl row 3" in rm.output

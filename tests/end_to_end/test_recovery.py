@@ -59,7 +59,7 @@ def assert_same(run, baseline, tolerance=1e-5):
 
 
 def ppo(folder):
-    """F34's setting: a schedule, an adaptive penalty, shuffling, and running statistics."""
+    """With a schedule, an adaptive penalty, shuffling, and running statistics."""
     return Gated(
         folder,
         run={"steps": 30},
@@ -112,7 +112,7 @@ def test_a_run_survives_the_death_of_any_worker(baseline, tmp_path):
 
 
 @pytest.mark.slow
-def test_f34_f35_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):
+def test_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):
     run = ppo(tmp_path)
     checkpoints = run.dir / "checkpoints"
 

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.families.tiny import tiny_family
 from orchestrator.config.loader import load
 from orchestrator.config.schema import TrainConfig
-from orchestrator.ppo.sampler_check import tolerated_gap
+from orchestrator.stages.sampler_check import tolerated_gap
 from tests import runs
 from tests.rollout.remote import SMALL_CACHE
 from tests.runs import Run, tiny_settings

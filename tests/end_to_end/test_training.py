@@ -158,7 +158,7 @@ def grown_policy(folder):
 
 
 @pytest.mark.vllm(device="cpu")
-def test_f4_f5_a_grown_policy_trains_with_smaller_and_foreign_vocabularies(tmp_path):
+def test_a_grown_policy_trains_with_smaller_and_foreign_vocabularies(tmp_path):
     settings = tiny_settings(
         tmp_path,
         policy={"model": grown_policy(tmp_path / "grown"), "workers": 2, "zero_stage": 3},

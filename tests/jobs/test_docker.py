@@ -13,9 +13,9 @@ import yaml
 from packaging.requirements import Requirement
 
 from orchestrator.cli import app
-from orchestrator.cluster.plan import pools
 from orchestrator.config.loader import load
 from orchestrator.config.schema import TrainConfig
+from orchestrator.plan.placement import colocations
 from tests.jobs.cluster import BIN
 
 ROOT = Path(__file__).parents[2]
@@ -102,4 +102,4 @@ def test_the_manuals_placement_takes_the_eight_gpus_that_it_says(tmp_path):
         TrainConfig, str(tmp_path / "c.yaml"), ["run.dir=r", "data.train=d", "policy.model=m"]
     )
     workers = {name: role.workers for name, role in config.roles().items()}
-    assert sum(pool.gpus * pool.slots(workers) for pool in pools(config.roles(), True)) == 8
+    assert sum(pool.gpus * pool.slots(workers) for pool in colocations(config.roles(), True)) == 8

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from actors.bridge.transcript import Tokens
+from actors.types.transcript import Tokens
 from tests import tiny
 
 DECODERS = ["llama", "qwen2", "gpt_neox", "gpt2", "opt", "bloom"]

@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 
 from actors.config import FrozenConfig, LoraConfig, TextConfig, TrainerConfig
 from actors.errors import InputError
+from actors.hub.source import ModelSource
 from actors.models import lora, naming
 from actors.models.export import export
 from actors.models.loading import load_language_model, load_score_model, load_value_model
-from actors.models.source import ModelSource
 from tests.models import plain
 from tests.models.plain import BATCH, DECODERS, SCORED, close, tokens
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -68,7 +68,7 @@ def test_an_unknown_target_lists_the_linear_layers():
 
 
 @pytest.mark.parametrize("adapter", [None, LORA])
-def test_f36_the_template_eos_ids_dropout_and_activation_are_kept(adapter, tmp_path):
+def test_the_template_eos_ids_dropout_and_activation_are_kept(adapter, tmp_path):
     base = plain.rewritten(tiny_model("gpt2", resid_pdrop=0.5), tmp_path / "base", dict)
     generation = {"eos_token_id": [2, 7], "temperature": 0.6}
     (tmp_path / "base/generation_config.json").write_text(json.dumps(generation))
@@ -85,7 +85,7 @@ def test_f36_the_template_eos_ids_dropout_and_activation_are_kept(adapter, tmp_p
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox"])
-def test_f6_f7_added_tokens_train_under_lora_and_load_from_either_export(family, tmp_path):
+def test_added_tokens_train_under_lora_and_load_from_either_export(family, tmp_path):
     folder = tiny_model(family)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["<a>", "<b>"])
@@ -110,7 +110,7 @@ def test_f6_f7_added_tokens_train_under_lora_and_load_from_either_export(family,
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("whole", [None, ["embed_tokens", "lm_head"]])
-def test_f7_a_grown_adapter_that_peft_saved_loads_onto_its_base(whole, tmp_path):
+def test_a_grown_adapter_that_peft_saved_loads_onto_its_base(whole, tmp_path):
     base = plain.language_model(tiny_model(tie_word_embeddings=True))
     base.resize_token_embeddings(270, mean_resizing=False)
     theirs = peft.get_peft_model(
@@ -129,7 +129,7 @@ def test_f7_a_grown_adapter_that_peft_saved_loads_onto_its_base(whole, tmp_path)
 
 @pytest.mark.parametrize("merge", [True, False])
 @pytest.mark.parametrize("family", ["llama", "opt", "bert"])
-def test_f6_a_reward_model_under_lora_exports_its_scores_and_offset(family, merge, tmp_path):
+def test_a_reward_model_under_lora_exports_its_scores_and_offset(family, merge, tmp_path):
     folder = tiny_model(family, "pieces")
     model = load_score_model("model", TrainerConfig(model=folder, lora=LORA), new_head=True)
     assert all(parameter.requires_grad for parameter in model.head.parameters())

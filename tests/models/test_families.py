@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 from actors.bridge import Vocabulary
 from actors.config import ReferenceConfig, TrainerConfig
+from actors.dry_load import check_model
 from actors.models.export import export
 from actors.models.loading import load_language_model, load_value_model
-from actors.models.preflight import check_model
 from benchmarks.families.outcome import Outcome
 from benchmarks.families.roles import SEQUENCES, plain_model, try_roles
 from benchmarks.families.tiny import randomize, tiny_config, tiny_family

@@ -3,9 +3,9 @@ import torch
 from safetensors.torch import save_file
 
 from actors.config import FrozenConfig, TrainerConfig
+from actors.dry_load import check_model
 from actors.errors import InputError
 from actors.models.loading import load_score_model, load_value_model
-from actors.models.preflight import check_model
 from actors.rewards.kinds.model import ModelRewarderConfig
 from tests.models import plain
 from tests.models.plain import BATCH, DECODERS, SCORED, close
@@ -40,7 +40,7 @@ def by_hand(folder):
         ("v_head.summary", "pretrained_model.model.", True),
     ],
 )
-def test_f26_heads_of_other_tools_give_the_hand_computed_score(head, backbone, biased, tmp_path):
+def test_heads_of_other_tools_give_the_hand_computed_score(head, backbone, biased, tmp_path):
     def change(tensors):
         kept = {
             backbone + k.removeprefix("model."): v for k, v in tensors.items() if "lm_" not in k
@@ -54,14 +54,14 @@ def test_f26_heads_of_other_tools_give_the_hand_computed_score(head, backbone, b
     close(load_value_model("critic", TrainerConfig(model=folder))(SCORED), expected)
 
 
-def test_f26_a_head_in_a_file_of_its_own_is_found(tmp_path):
+def test_a_head_in_a_file_of_its_own_is_found(tmp_path):
     folder = plain.rewritten(tiny_model(), tmp_path, dict)
     head = {"v_head.summary.weight": WEIGHT, "v_head.summary.bias": BIAS}
     save_file(head, tmp_path / "value_head.safetensors")
     close(load_score_model("r", FrozenConfig(model=folder))(SCORED), by_hand(folder) + BIAS)
 
 
-def test_f26_a_pickled_deepspeed_chat_checkpoint_of_opt_loads(tmp_path):
+def test_a_pickled_deepspeed_chat_checkpoint_of_opt_loads(tmp_path):
     plain.rewritten(tiny_model("opt"), tmp_path, dict)
     (tmp_path / "model.safetensors").unlink()
     backbone = plain.language_model(tiny_model("opt")).base_model
@@ -80,13 +80,13 @@ def test_f26_a_pickled_deepspeed_chat_checkpoint_of_opt_loads(tmp_path):
         ({"v_head.weight": torch.ones(1, 259)}, "reads 259 numbers, but the hidden states have 32"),
     ],
 )
-def test_f26_a_head_that_cannot_be_used_is_named(load, extra, message, tmp_path):
+def test_a_head_that_cannot_be_used_is_named(load, extra, message, tmp_path):
     folder = plain.rewritten(tiny_model(), tmp_path, lambda tensors: tensors | extra)
     with pytest.raises(InputError, match=message):
         load("role", FrozenConfig(model=folder))
 
 
-def test_f26_a_backbone_under_an_unknown_prefix_is_not_left_random(tmp_path):
+def test_a_backbone_under_an_unknown_prefix_is_not_left_random(tmp_path):
     def change(tensors):
         return {f"trunk.{k}": v for k, v in tensors.items()} | {"score.weight": WEIGHT}
 
@@ -95,13 +95,13 @@ def test_f26_a_backbone_under_an_unknown_prefix_is_not_left_random(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
-def test_f25_a_language_model_is_refused_as_a_reward_model(family):
+def test_a_language_model_is_refused_as_a_reward_model(family):
     assert "rewards.r: " in problem(tiny_model(family))
     with pytest.raises(InputError, match="would be random"):
         load_score_model("rewards.r", FrozenConfig(model=tiny_model(family)))
 
 
-def test_f25_a_critic_gets_a_small_new_head_that_its_seed_decides():
+def test_a_critic_gets_a_small_new_head_that_its_seed_decides():
     config = TrainerConfig(model=tiny_model())
     first, again, other = (load_value_model("critic", config, seed=seed) for seed in (1, 1, 2))
     assert first.new_head
@@ -124,7 +124,7 @@ def test_b4_an_encoder_is_refused_as_a_critic():
 
 
 @pytest.mark.parametrize("family", [*DECODERS, "bert"])
-def test_f1_f2_a_reward_model_learns_from_any_backbone_without_a_pad_token(family):
+def test_a_reward_model_learns_from_any_backbone_without_a_pad_token(family):
     config = TrainerConfig(model=tiny_model(family, pad_token_id=None))
     model = load_score_model("model", config, new_head=True)
     model.probe(model)

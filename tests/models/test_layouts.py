@@ -24,7 +24,7 @@ def probed(model):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", DECODERS)
-def test_f19_logprobs_and_gradients_equal_those_of_separate_sequences(family, layout):
+def test_logprobs_and_gradients_equal_those_of_separate_sequences(family, layout):
     folder = tiny_model(family)
     config = TrainerConfig(model=folder, **LAYOUTS[layout])
     ours = probed(load_language_model("policy", config, vocab_size=200, temperature=0.7))
@@ -36,7 +36,7 @@ def test_f19_logprobs_and_gradients_equal_those_of_separate_sequences(family, la
 
 
 @pytest.mark.parametrize("family", DECODERS)
-def test_f19_values_equal_the_score_of_each_prefix(family):
+def test_values_equal_the_score_of_each_prefix(family):
     folder = tiny_model(family, labels=1)
     ours = probed(load_value_model("critic", TrainerConfig(model=folder)))
     theirs = plain.classifier(folder)
@@ -48,7 +48,7 @@ def test_f19_values_equal_the_score_of_each_prefix(family):
 
 
 @pytest.mark.parametrize("family", [*DECODERS, "bert"])
-def test_f19_scores_equal_those_of_separate_sequences(family):
+def test_scores_equal_those_of_separate_sequences(family):
     folder = tiny_model(family, labels=1)
     ours = probed(load_score_model("rewards.r", FrozenConfig(model=folder)))
     assert ours.layout_name == ("padded" if family in ("bloom", "bert") else "shared")

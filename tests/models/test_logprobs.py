@@ -77,7 +77,7 @@ def test_a_second_backward_pass_gives_the_same_gradient():
     close(second, first)
 
 
-def test_f10_spare_rows_get_no_probability_and_no_gradient():
+def test_spare_rows_get_no_probability_and_no_gradient():
     layer = torch.nn.Linear(4, 64)
     with torch.no_grad():
         layer.bias[63] = 100
@@ -89,7 +89,7 @@ def test_f10_spare_rows_get_no_probability_and_no_gradient():
     assert not entropies.requires_grad
 
 
-def test_f9_a_tokenizer_larger_than_the_embedding_is_refused():
+def test_a_tokenizer_larger_than_the_embedding_is_refused():
     with pytest.raises(InputError, match=r"policy: .* 300 tokens.* 259 embedding rows"):
         load_language_model("policy", TrainerConfig(model=tiny_model()), vocab_size=300)
 
@@ -102,7 +102,7 @@ def test_f9_a_tokenizer_larger_than_the_embedding_is_refused():
         ("bloom", {"hidden_dropout": 0.5, "attention_dropout": 0.5}),
     ],
 )
-def test_f24_dropout_is_off_and_layers_are_still_recomputed(family, settings):
+def test_dropout_is_off_and_layers_are_still_recomputed(family, settings):
     folder = tiny_model(family, **settings)
     config = TrainerConfig(model=folder, gradient_checkpointing=True)
     ours, theirs = (

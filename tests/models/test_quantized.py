@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from actors.config import ReferenceConfig, TrainerConfig
+from actors.dry_load import check_model
 from actors.models.export import export
 from actors.models.loading import load_language_model
-from actors.models.preflight import check_model
 from benchmarks.families.sampler import gaps_in_full_and_under_lora
 from benchmarks.families.tiny import tiny_family
 from tests.models.plain import BATCH, close

@@ -10,14 +10,14 @@ import yaml
 from actors.bridge import Vocabulary
 from actors.config import FrozenConfig, LoraConfig, TrainerConfig
 from actors.errors import InputError
-from actors.export import export_checkpoint
 from actors.models.export import export
 from actors.models.loading import load_language_model, load_score_model, load_value_model
+from actors.training.export import export_checkpoint
 from orchestrator.check import check
+from orchestrator.checkpoint.export import describe_export
+from orchestrator.checkpoint.store import Checkpoint
 from orchestrator.config.loader import load
 from orchestrator.config.schema import TrainConfig
-from orchestrator.run.checkpoints import Checkpoint
-from orchestrator.run.export import describe_export
 from tests.models import plain
 from tests.models.plain import BATCH, SCORED, close
 from tests.runs import tiny_settings

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from actors.config import TextConfig
+from actors.dry_load import parameter_count
 from actors.errors import InputError
-from actors.models.preflight import parameter_count
-from actors.models.source import ModelSource
+from actors.hub.source import ModelSource
 from tests.models import plain
 from tests.tiny import FAMILIES, tiny_model
 
@@ -17,7 +17,7 @@ def resolve(model, **settings):
 
 
 @pytest.mark.parametrize(("magic", "kind"), [(b"GGUF", "GGUF"), (b"tjgg", "GGML")])
-def test_f7_a_llama_cpp_file_is_named_by_its_format(magic, kind, tmp_path_factory):
+def test_a_llama_cpp_file_is_named_by_its_format(magic, kind, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     (folder / "weights.bin").write_bytes(magic + bytes(20))
     for given in (folder, folder / "weights.bin"):
@@ -51,5 +51,5 @@ def test_parameters_are_counted_with_or_without_a_checkpoint(family, tmp_path):
 
 
 def test_the_preflight_modules_import_neither_torch_nor_transformers():
-    code = "import sys, actors.models.preflight; print({'torch', 'transformers'} & {*sys.modules})"
+    code = "import sys, actors.dry_load; print({'torch', 'transformers'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from orchestrator.report import write_report
+from orchestrator.telemetry.report import write_report
 from tests.report.dom import parse, points, texts
 from tests.report.synthetic import CONFIG, healthy_metrics, sample, write_run
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from actors.errors import InputError
-from orchestrator.report import write_report
+from orchestrator.telemetry.report import write_report
 from tests.report.dom import parse, points, texts
 from tests.report.synthetic import healthy_metrics, sample, write_run
 from tests.runs import parley
@@ -158,5 +158,6 @@ def test_a_target_that_ends_in_a_slash_is_a_folder(tmp_path):
 
 
 def test_the_report_imports_neither_torch_nor_ray():
-    script = "import sys, orchestrator.report; sys.exit(bool({'torch', 'ray'} & set(sys.modules)))"
+    script = "import sys, orchestrator.telemetry.report\n"
+    script += "sys.exit(bool({'torch', 'ray'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

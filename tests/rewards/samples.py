@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from actors.bridge.transcript import Row, Transcript
 from actors.rewards import rewarder_class
+from actors.types.transcript import Row, Transcript
 
 REPOSITORY = Path(__file__).parents[2]
 

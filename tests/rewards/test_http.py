@@ -47,13 +47,13 @@ def test_requests_have_the_documented_shapes():
 
 
 @pytest.mark.parametrize("fault", [503, 429, 500, "stall", "trickle", "hangup"])
-def test_f32_a_passing_fault_is_retried(fault):
+def test_a_passing_fault_is_retried(fault):
     with RewardServer(faults=[fault]) as server:
         assert values(ask(server, request_timeout=2)) == [1, 2, 3, 4]
     assert server.failed == 1
 
 
-def test_f32_retries_are_bounded_and_leave_no_silent_zero():
+def test_retries_are_bounded_and_leave_no_silent_zero():
     with RewardServer(fault_rate=1) as server:
         scores = ask(server, retries=2, on_error="drop")
         assert len(server.requests) == 3
@@ -68,14 +68,14 @@ def test_a_stalled_server_is_given_up_before_the_worker_counts_as_hung():
 
 
 @pytest.mark.parametrize("status", [401, 403, 404, (307, {"Location": "/score"})])
-def test_f32_a_refusal_is_an_error_at_once_whatever_on_error_says(status):
+def test_a_refusal_is_an_error_at_once_whatever_on_error_says(status):
     with RewardServer(faults=[status]) as server, pytest.raises(RunError, match=r"40\d|307"):
         ask(server, on_error=0)
     assert len(server.requests) == 1
 
 
 @both_protocols
-def test_f32_three_scores_for_four_samples_is_an_error_at_once(protocol):
+def test_three_scores_for_four_samples_is_an_error_at_once(protocol):
     server = RewardServer(edit=lambda reply: {key: found[:3] for key, found in reply.items()})
     with server, pytest.raises(RunError, match="3 scores for 4 samples"):
         ask(server, protocol=protocol, on_error=0)
@@ -88,7 +88,7 @@ def test_scores_with_repeated_ids_are_refused():
         ask(server)
 
 
-def test_f32_replies_out_of_order_keep_the_samples_order():
+def test_replies_out_of_order_keep_the_samples_order():
     with RewardServer(latency=lambda body: 0.4 / len(body["query"][0]) ** 0.5) as server:
         assert values(ask(server, protocol="openrlhf", batch_size=1)) == [1, 2, 3, 4]
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from actors.errors import RunError
 from actors.rewards import RewarderConfig, Score
-from orchestrator.rewarding.mix import RewardMix
+from orchestrator.algorithm.rewards import RewardMix
 from tests.rewards.samples import config, sample, samples
 
 
@@ -35,7 +35,7 @@ def test_the_reward_is_the_weighted_sum_of_clipped_scores_less_the_penalty():
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), Score(error="it broke")])
-def test_f27_a_nan_reward_names_the_sample_and_leaves_the_statistics_untouched(bad):
+def test_a_nan_reward_names_the_sample_and_leaves_the_statistics_untouched(bad):
     mix = mix_of(normalize=True, clip=[0, 1])
     before = mix.state()
     with pytest.raises(RunError, match=r"rewards\.a could not score row 1"):
@@ -43,7 +43,7 @@ def test_f27_a_nan_reward_names_the_sample_and_leaves_the_statistics_untouched(b
     assert mix.state() == before
 
 
-def test_f27_eight_equal_rewards_normalise_to_zero():
+def test_eight_equal_rewards_normalise_to_zero():
     assert combine(mix_of(normalize=True), *[0.1] * 8).total == [0] * 8
 
 

@@ -42,7 +42,7 @@ def test_a_one_output_model_scores_with_its_logit_at_any_micro_batch_size():
         assert it.score([]) == []
 
 
-def test_f18_a_long_prompt_is_cut_and_counted_and_the_answers_still_differ():
+def test_a_long_prompt_is_cut_and_counted_and_the_answers_still_differ():
     batch = [sample(response, prompt="p" * 20) for response in ("yes", "r" * 20, "no")]
     yes, too_long, no = score("model", batch, model=tiny_model("llama", labels=1), max_length=16)
     assert abs(yes.value - no.value) > 1e-4

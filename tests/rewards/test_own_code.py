@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from actors.config import CriticConfig, TrainerConfig
+from actors.dry_load import check_model
 from actors.errors import InputError
 from actors.models.export import export
 from actors.models.loading import load_score_model, load_value_model
-from actors.models.preflight import check_model
 from tests.models import own_heads
 from tests.models.plain import SCORED, close, disturb, row
 from tests.rewards.samples import problems, rewarder, sample, values

@@ -33,7 +33,7 @@ def ends(pid):
     return False
 
 
-def test_f15_a_rule_gets_prompt_and_response_apart(rule):
+def test_a_rule_gets_prompt_and_response_apart(rule):
     shown = sample("no idea", prompt="For example: #### 42. What is 6 x 7?", label="42")
     function = rule(
         "def f(prompt, response, label): return (label in response) + len(prompt) / 100"
@@ -114,7 +114,7 @@ def test_a_module_rule_is_found_in_the_working_folder(tmp_path, monkeypatch):
     assert values(score("rule", samples(""), function="pack.rules:f")) == [4]
 
 
-def test_f33_a_sleeping_rule_is_stopped_and_its_sample_named(rule):
+def test_a_sleeping_rule_is_stopped_and_its_sample_named(rule):
     function = rule("import time\ndef f(p, r): time.sleep(3600 * (r == 'b')); return 1")
     with pytest.raises(RunError, match=r"rewards\.it could not score row 1: .* deadline of 1 s"):
         score("rule", samples("a", "b", "c"), function=function, deadline=1)

@@ -7,7 +7,7 @@ import pytest
 from actors.config import TextConfig
 from actors.errors import InputError, RunError
 from actors.rewards import Rewarder, RewarderConfig, Score
-from orchestrator.data.config import PromptConfig
+from orchestrator.config.data import PromptConfig
 from orchestrator.rewarding.local import Lane
 from orchestrator.rewarding.score import score_file
 from tests.rewards.samples import config, samples

@@ -11,16 +11,16 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from actors.batches import Request
 from actors.bridge import PolicyCodec, Row, Vocabulary
 from actors.config import PolicyConfig, RolloutConfig
 from actors.models.loading import load_language_model
 from actors.models.placement import default_device, resolve_dtype
 from actors.models.rounding import rounded_otherwise
-from actors.rollout.role import Rollout
-from actors.weights.plug import SyncFailed
-from actors.weights.sender import Sender
-from orchestrator.ppo.sampler_check import logprob_gap
+from actors.roles.rollout import Rollout
+from actors.types.batches import Request
+from actors.weight_sync.channel_info import SyncFailed
+from actors.weight_sync.sender import WeightSender
+from orchestrator.stages.sampler_check import logprob_gap
 
 _SLOW_IMPORTS = [
     *("vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "vllm.v1.worker.cpu_model_runner"),
@@ -112,7 +112,9 @@ class Pair:
         self.model = load_language_model("policy", policy, vocab_size=self.vocabulary.size)
         self.model.to(default_device())
         dtype = resolve_dtype(policy.dtype)
-        self.sender = Sender(self.model, lambda _: contextlib.nullcontext(), dtype, self.config)
+        self.sender = WeightSender(
+            self.model, lambda _: contextlib.nullcontext(), dtype, self.config
+        )
 
     def call(self, method, *args):
         return self.executor.submit(_call, method, *args)
@@ -120,8 +122,8 @@ class Pair:
     def connect(self, window=None):
         """On a GPU the two processes share a device, which only the window allows."""
         window = torch.cuda.is_available() if window is None else window
-        (plug,) = self.sender.open("127.0.0.1", int(not window), int(window))
-        self.call("connect", [(plug, 1)]).result()
+        (info,) = self.sender.open("127.0.0.1", int(not window), int(window))
+        self.call("connect", [(info, 1)]).result()
 
     def sync(self, everything=None):
         self.version += 1

@@ -7,8 +7,8 @@ import torch
 from actors.config import LoraConfig
 from actors.errors import RunError
 from actors.models.lora import plain_tensors
-from actors.weights import bucket
-from actors.weights.plug import SyncFailed
+from actors.weight_sync import bucket
+from actors.weight_sync.channel_info import SyncFailed
 from tests.rollout import remote
 from tests.tiny import tiny_model
 
@@ -40,7 +40,7 @@ def ids(samples):
         ("bloom", {"n_head": 1}),
     ],
 )
-def test_f21_f22_the_engine_follows_large_updates(pair, family, settings):
+def test_the_engine_follows_large_updates(pair, family, settings):
     both = pair(tiny_model(family, **settings), engine_args={"block_size": 32})
     both.sync()
     before = both.sample(PROMPTS)
@@ -55,7 +55,7 @@ def test_f21_f22_the_engine_follows_large_updates(pair, family, settings):
     assert {sample.version for sample in after} == {1}
 
 
-def test_f10_spare_rows_are_never_sampled(pair):
+def test_spare_rows_are_never_sampled(pair):
     both = pair(tiny_model("llama", vocab_size=264), ignore_eos=True)
     with torch.no_grad():
         head = plain_tensors(both.model)["lm_head.weight"]
@@ -66,7 +66,7 @@ def test_f10_spare_rows_are_never_sampled(pair):
     assert both.gap(samples) < EXACT
 
 
-def test_f20_logprobs_are_after_temperature_and_before_top_p(pair):
+def test_logprobs_are_after_temperature_and_before_top_p(pair):
     both = pair(tiny_model("llama"), temperature=0.5, top_p=0.8)
     both.sync()
     samples = both.sample(PROMPTS)
@@ -77,7 +77,7 @@ def test_f20_logprobs_are_after_temperature_and_before_top_p(pair):
             assert row[row > row[action]].sum() < 0.8 + 1e-3
 
 
-def test_f17_endings_are_told_apart_and_ids_stay_as_sampled(pair):
+def test_endings_are_told_apart_and_ids_stay_as_sampled(pair):
     both = pair(tiny_model("llama"), stop=["e", "t", "a", "o"], max_new_tokens=40)
     both.sync()
     samples = both.sample(["the"], seeds=range(64))
@@ -94,7 +94,7 @@ def test_f17_endings_are_told_apart_and_ids_stay_as_sampled(pair):
     assert ids(alone) == ids(samples[5:6]), "a seed, and not its neighbours, decides a sample"
 
 
-def test_f22_an_incomplete_or_corrupt_sync_takes_the_engine_out_of_service(pair, monkeypatch):
+def test_an_incomplete_or_corrupt_sync_takes_the_engine_out_of_service(pair, monkeypatch):
     both = pair(tiny_model("llama"))
     both.sync()
     with pytest.raises(RunError, match="asked for weights version 1, but it holds version 0"):
@@ -132,7 +132,7 @@ def test_weights_pass_through_a_window_smaller_than_a_tensor(pair):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_f23_a_lora_sync_sends_only_the_adapters(pair, family):
+def test_a_lora_sync_sends_only_the_adapters(pair, family):
     both = pair(tiny_model(family), policy={"lora": LoraConfig(rank=2)}, bucket_mb=1)
     whole = both.sync()
     both.perturb()
@@ -140,7 +140,7 @@ def test_f23_a_lora_sync_sends_only_the_adapters(pair, family):
     assert both.gap(both.sample(PROMPTS)) < EXACT
 
 
-def test_f23_a_bf16_base_is_unchanged_by_a_hundred_syncs(pair):
+def test_a_bf16_base_is_unchanged_by_a_hundred_syncs(pair):
     both = pair(
         tiny_model("llama"), policy={"lora": LoraConfig(rank=2), "dtype": "bf16"}, bucket_mb=1
     )

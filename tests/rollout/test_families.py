@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.families.sampler import PROMPTS, gaps_in_full_and_under_lora
 from benchmarks.families.tiny import tiny_family
-from orchestrator.ppo.sampler_check import ROUNDING_MARGIN
+from orchestrator.stages.sampler_check import ROUNDING_MARGIN
 from tests.rollout import remote
 
 pytestmark = pytest.mark.vllm(device="cpu")

@@ -1,6 +1,6 @@
 import math
 
-from orchestrator.run.best import Best
+from orchestrator.checkpoint.best import Best
 
 
 def test_only_a_higher_merit_after_a_step_is_a_new_best():

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from actors.errors import InputError
-from orchestrator.run.checkpoints import Checkpoint, Checkpoints
+from orchestrator.checkpoint.store import Checkpoint, Checkpoints
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def test_an_uncommitted_checkpoint_does_not_count(checkpoints):
 
 
 @pytest.mark.parametrize("name", ["state.json", "manifest.json"])
-def test_f35_a_damaged_checkpoint_is_named_passed_over_and_kept(checkpoints, name):
+def test_a_damaged_checkpoint_is_named_passed_over_and_kept(checkpoints, name):
     (checkpoints.folder(3) / name).write_text('{"kl_')
     told = []
     assert checkpoints.latest(told.append).step == 2

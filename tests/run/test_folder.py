@@ -5,8 +5,8 @@ import pytest
 from actors.errors import InputError
 from orchestrator.config.schema import SftConfig
 from orchestrator.run import sizes
-from orchestrator.run.folder import RunFolder
-from orchestrator.run.timeline import Timeline
+from orchestrator.telemetry.folder import RunFolder
+from orchestrator.telemetry.timeline import Timeline
 
 
 def test_one_run_at_a_time_uses_a_folder(tmp_path):

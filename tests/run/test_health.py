@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.run.health import Health
+from orchestrator.telemetry.health import Health
 from tests.report.synthetic import CONFIG, healthy_metrics
 
 FOREIGN = CONFIG | {"reference": {"model": "EleutherAI/pythia-70m"}}
@@ -56,7 +56,7 @@ def test_negative_kl_draws_only_the_advice_that_applies(config, crossing, advice
     assert f"Try {advice}" in warning.message
 
 
-def test_f15_a_reward_that_never_varies_draws_a_warning():
+def test_a_reward_that_never_varies_draws_a_warning():
     (warning,) = watch(lambda step: {"reward/mean": 0.0, "reward/std": 0.0})
     assert (warning.kind, warning.step) == ("constant_reward", 3)
 
@@ -72,13 +72,13 @@ def test_a_solved_task_draws_a_warning_only_after_ten_steps_and_blames_no_reward
     assert "lower run.steps" in warning.message
 
 
-def test_f15_a_reward_that_falls_to_a_constant_draws_a_warning_at_once():
+def test_a_reward_that_falls_to_a_constant_draws_a_warning_at_once():
     (warning,) = watch(stuck_after_20(0.0))
     assert warning.step == 23
     assert "fix the rewards section" in warning.message
 
 
-def test_f15_a_constant_rewarder_is_named_though_the_sum_varies():
+def test_a_constant_rewarder_is_named_though_the_sum_varies():
     (warning,) = watch(lambda step: {"reward/sentiment": 0.0})
     assert "rewards.sentiment" in warning.message
 

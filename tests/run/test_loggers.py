@@ -6,10 +6,10 @@ import pytest
 
 from actors.errors import InputError
 from orchestrator.config.schema import JobConfig, RunConfig
-from orchestrator.report import write_report
-from orchestrator.run.folder import RunFolder
-from orchestrator.run.journal import Journal
-from orchestrator.run.loggers import open_loggers
+from orchestrator.telemetry.folder import RunFolder
+from orchestrator.telemetry.journal import Journal
+from orchestrator.telemetry.loggers import open_loggers
+from orchestrator.telemetry.report import write_report
 
 
 def read_tensorboard(folder):
@@ -68,7 +68,7 @@ def test_a_resumed_run_continues_the_same_wandb_run_and_hides_the_command_line(t
     pytest.importorskip("wandb")
     script = """
 import pathlib, sys
-from orchestrator.run.loggers import open_loggers
+from orchestrator.telemetry.loggers import open_loggers
 for step in (1, 2):
     loggers = open_loggers(["wandb"], pathlib.Path(sys.argv[1]), {"model": "tiny-one"}, print)
     loggers.log(step, {"kl": step + 0.625})

@@ -4,7 +4,7 @@ import sys
 
 RUN = """
 import sys, time
-from orchestrator import terminal
+from orchestrator.telemetry import terminal
 from orchestrator.run.signals import Signals
 
 signals = Signals()

@@ -5,13 +5,13 @@ import time
 import numpy as np
 import torch
 
-from actors.batches import CriticExample, Demonstration, Pair, PolicyExample, Weighted
 from actors.bridge import PolicyCodec, Row, Vocabulary
 from actors.config import CriticConfig, LossConfig, PolicyConfig, RolloutConfig, TrainerConfig
-from actors.critic import Critic
-from actors.policy import Policy
 from actors.rendezvous import World
-from actors.supervised import Imitator, Ranker
+from actors.roles.critic import Critic
+from actors.roles.policy import Policy
+from actors.roles.supervised import RewardModelTrainer, SftTrainer
+from actors.types.batches import CriticExample, Demonstration, Pair, PolicyExample, Weighted
 
 ALONE = World()
 ROLLOUT = RolloutConfig(max_new_tokens=24)
@@ -32,9 +32,9 @@ def build(role, model, world=ALONE, loss=None, add_tokens=(), **settings):
         return Policy(PolicyConfig(**settings), ROLLOUT, loss, 0, world)
     if role == "critic":
         return Critic(CriticConfig(**settings), loss, ROLLOUT.max_new_tokens, 0, world)
-    if role == "imitator":
-        return Imitator(TrainerConfig(**settings), list(add_tokens), 0, world)
-    return Ranker(TrainerConfig(**settings), 0, world)
+    if role == "sft":
+        return SftTrainer(TrainerConfig(**settings), list(add_tokens), 0, world)
+    return RewardModelTrainer(TrainerConfig(**settings), 0, world)
 
 
 def policy_codec(model):
@@ -61,7 +61,7 @@ def batch_for(trainer, factor=1.0):
     elif isinstance(trainer, Critic):
         sampled = transcripts(policy_codec(trainer.config.model))
         examples = [CriticExample(t, wave(t) / 10, wave(t, 1)) for t in sampled]
-    elif isinstance(trainer, Imitator):
+    elif isinstance(trainer, SftTrainer):
         examples = [Demonstration(Row(prompt), response) for prompt, response in TEXTS]
     else:
         examples = [Pair(Row(prompt), response, " no") for prompt, response in TEXTS]

@@ -7,11 +7,11 @@ import peft
 import pytest
 from safetensors.torch import load_file
 
-from actors.batches import PolicyExample, Weighted
 from actors.bridge import Row
 from actors.config import LoraConfig
-from actors.export import Export, export_checkpoint
 from actors.training import shards
+from actors.training.export import Export, export_checkpoint
+from actors.types.batches import PolicyExample, Weighted
 from benchmarks.families.roles import plain_model
 from benchmarks.families.tiny import tiny_family
 from tests.models.plain import disturb, rewritten

@@ -41,8 +41,8 @@ def slow_fp16(monkeypatch):
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
-@pytest.mark.parametrize("role", ["policy", "critic", "imitator", "ranker"])
-def test_f8_saving_memory_leaves_the_update_as_it_is(role, saving):
+@pytest.mark.parametrize("role", ["policy", "critic", "sft", "rm"])
+def test_saving_memory_leaves_the_update_as_it_is(role, saving):
     before, after = plainly(role, saving == "lora")
     close(ranks.train(ALONE, role, tiny_model(), **SAVINGS[saving])["weights"], after)
     assert roles.distance(before, after) > 0.02
@@ -67,27 +67,27 @@ def assert_near_fp32(role, dtype, **settings):
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("stage", STAGES)
-def test_f8_half_precision_comes_near_the_fp32_update(slow_fp16, stage, dtype):
+def test_half_precision_comes_near_the_fp32_update(slow_fp16, stage, dtype):
     assert_near_fp32("policy", dtype, zero_stage=stage)
 
 
 @pytest.mark.parametrize(("dtype", "stage"), [("bf16", 3), ("fp16", 2)])
-def test_f8_lora_trains_in_half_precision(slow_fp16, dtype, stage):
+def test_lora_trains_in_half_precision(slow_fp16, dtype, stage):
     assert_near_fp32("policy", dtype, zero_stage=stage, lora=LoraConfig())
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("settings", [*({"zero_stage": n} for n in STAGES), *SAVINGS.values()])
-@pytest.mark.parametrize("role", ["policy", "imitator", "ranker"])
-def test_f8_half_precision_trains_on_a_gpu(role, settings, dtype):
+@pytest.mark.parametrize("role", ["policy", "sft", "rm"])
+def test_half_precision_trains_on_a_gpu(role, settings, dtype):
     if dtype == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("this GPU has no bf16")
     assert_near_fp32(role, dtype, **settings)
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_f27_bf16_refuses_a_gradient_that_is_not_finite(stage):
+def test_bf16_refuses_a_gradient_that_is_not_finite(stage):
     policy = roles.build("policy", tiny_model(), dtype="bf16", zero_stage=stage)
     before = roles.weights(policy)
     with pytest.raises(RunError, match="not finite"):
@@ -96,7 +96,7 @@ def test_f27_bf16_refuses_a_gradient_that_is_not_finite(stage):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_f8_fp16_skips_updates_until_its_scale_fits_and_resumes_with_it(slow_fp16, stage, tmp_path):
+def test_fp16_skips_updates_until_its_scale_fits_and_resumes_with_it(slow_fp16, stage, tmp_path):
     policy, resumed = (
         roles.build("policy", tiny_model(), dtype="fp16", zero_stage=stage) for _ in range(2)
     )

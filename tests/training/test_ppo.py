@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from actors.batches import CriticExample, PolicyExample, Weighted
 from actors.bridge import Row
 from actors.config import ReferenceConfig
-from actors.reference import Reference
 from actors.rewards import rewarder_class
+from actors.roles.reference import Reference
+from actors.types.batches import CriticExample, PolicyExample, Weighted
 from orchestrator.algorithm.advantages import estimate
-from orchestrator.algorithm.config import AlgorithmConfig
 from orchestrator.algorithm.episodes import Episode, whitened
 from orchestrator.algorithm.kl import token_rewards
+from orchestrator.config.algorithm import AlgorithmConfig
 from tests.tiny import tiny_model
 from tests.training import roles
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 import transformers
 
-from actors.batches import Demonstration, Pair, Weighted
 from actors.bridge import Row
 from actors.config import LoraConfig, TrainerConfig
 from actors.errors import InputError
-from actors.export import Export, export_checkpoint
-from actors.supervised import Ranker
+from actors.roles.supervised import RewardModelTrainer
+from actors.training.export import Export, export_checkpoint
+from actors.types.batches import Demonstration, Pair, Weighted
 from benchmarks.families.tiny import tiny_family
 from tests.rewards.samples import score, values
 from tests.tiny import tiny_model
@@ -23,7 +23,7 @@ PAIRS = [Pair(Row(prompt), response, " no") for prompt, response in TEXTS]
 
 
 def exported(trainer, folder, add_tokens=(), merge=True):
-    scores = isinstance(trainer, Ranker)
+    scores = isinstance(trainer, RewardModelTrainer)
     folder.mkdir(exist_ok=True)
     pad_id = roles.save(trainer, folder / "saved").get("pad_token_id")
     export = Export(
@@ -33,33 +33,33 @@ def exported(trainer, folder, add_tokens=(), merge=True):
     return folder / "model"
 
 
-def plain_scores(model, ranker):
+def plain_scores(model, rm):
     """[pairs, 2]"""
-    sides = [ranker.codec.encode(side).ids for pair in PAIRS for side in pair.transcripts]
+    sides = [rm.codec.encode(side).ids for pair in PAIRS for side in pair.transcripts]
     return torch.cat([model(torch.tensor(ids).long()[None]).logits for ids in sides]).view(-1, 2)
 
 
 def test_imitation_has_transformers_own_loss_on_the_response_and_its_end_only():
-    imitator, model = roles.build("imitator", tiny_model()), plain.language_model(tiny_model())
+    sft, model = roles.build("sft", tiny_model()), plain.language_model(tiny_model())
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model())
     prompt, response = tokenizer.encode("Say:"), [*tokenizer.encode(" hi"), tokenizer.eos_token_id]
     labels = torch.tensor([[-100] * len(prompt) + response])
     loss = model(torch.tensor([prompt + response]), labels=labels).loss
-    update = imitator.update([Weighted(Demonstration(Row("Say:"), " hi"), 1 / 4)], 1.0)
+    update = sft.update([Weighted(Demonstration(Row("Say:"), " hi"), 1 / 4)], 1.0)
     assert update.sums["loss"] == pytest.approx(loss.item(), rel=1e-5)
-    close(roles.gradients(imitator), plain.gradients(model, loss))
+    close(roles.gradients(sft), plain.gradients(model, loss))
 
 
 def test_ranking_has_the_bradley_terry_gradient_with_margins():
     folder = tiny_model(labels=1)
-    ranker, model = roles.build("ranker", folder, micro_batch_tokens=30), plain.classifier(folder)
-    chosen, rejected = plain_scores(model, ranker).T
+    rm, model = roles.build("rm", folder, micro_batch_tokens=30), plain.classifier(folder)
+    chosen, rejected = plain_scores(model, rm).T
     loss = -torch.sigmoid(chosen - rejected - torch.arange(5)).log().mean()
     batch = [Weighted(Pair(p.row, p.chosen, p.rejected, n), 0.2) for n, p in enumerate(PAIRS)]
     accuracy = (chosen > rejected).float().mean().item()
-    sums = ranker.update(batch, 1.0).sums
+    sums = rm.update(batch, 1.0).sums
     assert sums == pytest.approx({"loss": loss.item(), "accuracy": accuracy}, rel=1e-5)
-    close(roles.gradients(ranker), plain.gradients(model, loss))
+    close(roles.gradients(rm), plain.gradients(model, loss))
 
 
 @pytest.mark.parametrize(
@@ -71,21 +71,21 @@ def test_ranking_has_the_bradley_terry_gradient_with_margins():
         ("llama", "pieces", LoraConfig()),  # This tokenizer has no pad token.
     ],
 )
-def test_f1_f2_f6_a_language_model_learns_to_rank_and_plain_transformers_scores_alike(
+def test_a_language_model_learns_to_rank_and_plain_transformers_scores_alike(
     family, tokenizer, lora, tmp_path
 ):
-    ranker = roles.build("ranker", tiny_model(family, tokenizer), lora=lora, lr=5e-3, eps=1e-8)
+    rm = roles.build("rm", tiny_model(family, tokenizer), lora=lora, lr=5e-3, eps=1e-8)
     for _ in range(15):
-        ranker.update([Weighted(pair, 0.2) for pair in PAIRS], 1.0)
-    scores = torch.tensor(ranker.predict(PAIRS))
+        rm.update([Weighted(pair, 0.2) for pair in PAIRS], 1.0)
+    scores = torch.tensor(rm.predict(PAIRS))
     assert (scores[:, 0] > scores[:, 1]).all()
-    close(plain_scores(plain.classifier(exported(ranker, tmp_path)), ranker), scores, 1e-4)
+    close(plain_scores(plain.classifier(exported(rm, tmp_path)), rm), scores, 1e-4)
     if lora:
         base = transformers.AutoModelForSequenceClassification.from_pretrained(
-            ranker.config.model, num_labels=1
+            rm.config.model, num_labels=1
         )
-        adapted = peft.PeftModel.from_pretrained(base, exported(ranker, tmp_path, merge=False))
-        close(plain_scores(adapted, ranker), scores, 1e-4)
+        adapted = peft.PeftModel.from_pretrained(base, exported(rm, tmp_path, merge=False))
+        close(plain_scores(adapted, rm), scores, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -100,17 +100,17 @@ def test_f1_f2_f6_a_language_model_learns_to_rank_and_plain_transformers_scores_
 def test_plain_transformers_gives_a_trained_reward_models_scores_on_a_padded_batch(
     model, terminator, pad_token, tmp_path
 ):
-    ranker = roles.build("ranker", model(), terminator=terminator, zero_stage=0, lora=LoraConfig())
-    roles.update(ranker)
-    scores = torch.tensor(ranker.predict(PAIRS)).flatten()
-    folder = exported(ranker, tmp_path / "whole")
+    rm = roles.build("rm", model(), terminator=terminator, zero_stage=0, lora=LoraConfig())
+    roles.update(rm)
+    scores = torch.tensor(rm.predict(PAIRS)).flatten()
+    folder = exported(rm, tmp_path / "whole")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     texts = [p.row.prompt + side + terminator for p in PAIRS for side in (p.chosen, p.rejected)]
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     assert tokenizer.pad_token == pad_token
     close(plain.classifier(folder)(**batch).logits[:, 0], scores, 1e-4)
 
-    adapter = exported(ranker, tmp_path / "adapter", merge=False)
+    adapter = exported(rm, tmp_path / "adapter", merge=False)
     sides = [side for pair in PAIRS for side in pair.transcripts]
     found = values(score("model", sides, model=str(adapter), terminator=terminator))
     close(torch.tensor(found), scores, 1e-4)
@@ -118,33 +118,33 @@ def test_plain_transformers_gives_a_trained_reward_models_scores_on_a_padded_bat
 
 def test_a_checkpoint_without_a_pad_id_resumes_with_the_head_on_the_same_token(tmp_path):
     folder = tiny_model("gpt2")
-    ranker = roles.build("ranker", folder)
-    counters = roles.save(ranker, tmp_path)
+    rm = roles.build("rm", folder)
+    counters = roles.save(rm, tmp_path)
     assert counters.pop("pad_token_id") is not None
-    ranker.load(tmp_path, counters)
-    assert roles.save(ranker, tmp_path)["pad_token_id"] is None
+    rm.load(tmp_path, counters)
+    assert roles.save(rm, tmp_path)["pad_token_id"] is None
 
 
 @pytest.mark.parametrize(
     ("family", "settings"), [("llama", {}), ("gpt2", {"lora": LoraConfig(), "zero_stage": 3})]
 )
-def test_f6_an_added_token_grows_the_embedding_trains_and_is_exported(family, settings, tmp_path):
-    imitator = roles.build(
-        "imitator", tiny_model(family), add_tokens=["<new>"], lr=0.02, eps=1e-8, **settings
+def test_an_added_token_grows_the_embedding_trains_and_is_exported(family, settings, tmp_path):
+    sft = roles.build(
+        "sft", tiny_model(family), add_tokens=["<new>"], lr=0.02, eps=1e-8, **settings
     )
     example = Demonstration(Row("Say:"), "<new>")
-    assert imitator.predict([example])[0][0] < -4
+    assert sft.predict([example])[0][0] < -4
     for _ in range(15):
-        imitator.update([Weighted(example, 0.5)], 1.0)
-    folder = exported(imitator, tmp_path, ["<new>"])
+        sft.update([Weighted(example, 0.5)], 1.0)
+    folder = exported(sft, tmp_path, ["<new>"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     logits = plain.language_model(folder)(torch.tensor([tokenizer.encode("Say:")])).logits[0, -1]
     assert (tokenizer.encode("<new>"), len(logits), logits.argmax()) == ([259], 260, 259)
-    close(logits.log_softmax(-1)[259].item(), imitator.predict([example])[0][0].item(), 1e-4)
+    close(logits.log_softmax(-1)[259].item(), sft.predict([example])[0][0].item(), 1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_f36_lora_exports_merged_and_as_an_adapter(family, tmp_path):
+def test_lora_exports_merged_and_as_an_adapter(family, tmp_path):
     policy = roles.build("policy", tiny_model(family), lora=LoraConfig(), zero_stage=3)
     sampled = roles.transcripts(policy.codec)
     initial = policy.logprobs(sampled)
@@ -160,7 +160,7 @@ def test_f36_lora_exports_merged_and_as_an_adapter(family, tmp_path):
         close([plain.logprobs(model, t).detach().numpy() for t in sampled], trained, 1e-4)
 
 
-def test_f36_the_template_and_the_end_ids_are_kept(tmp_path):
+def test_the_template_and_the_end_ids_are_kept(tmp_path):
     source, template = tmp_path / "source", "{% for m in messages %}{{ m.content }};{% endfor %}"
     model = plain.language_model(tiny_model())
     model.generation_config.eos_token_id = [2, 7]

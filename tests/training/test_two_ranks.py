@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from actors.batches import PolicyExample, Weighted
 from actors.bridge import Row
 from actors.config import LoraConfig, TrainerConfig
-from actors.export import Export, export_checkpoint
-from orchestrator.algorithm.config import AlgorithmConfig
-from orchestrator.algorithm.minibatches import deal
+from actors.training.export import Export, export_checkpoint
+from actors.types.batches import PolicyExample, Weighted
+from orchestrator.algorithm.minibatches import split
+from orchestrator.config.algorithm import AlgorithmConfig
 from tests.tiny import tiny_model
 from tests.training import plain, ranks, roles
 from tests.training.roles import ALONE, close, same
@@ -29,9 +29,7 @@ def assert_same_training(pair, alone):
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize("role", ["policy", "critic"])
-def test_f27_two_ranks_give_the_one_rank_update_and_refuse_a_bad_one_together(
-    two_ranks, role, stage
-):
+def test_two_ranks_give_the_one_rank_update_and_refuse_a_bad_one_together(two_ranks, role, stage):
     model = tiny_model(**ODD)
     pair = two_ranks(
         ranks.train_roughly, role, model, zero_stage=stage, micro_batch_tokens=16, max_grad_norm=0.2
@@ -42,22 +40,22 @@ def test_f27_two_ranks_give_the_one_rank_update_and_refuse_a_bad_one_together(
 @pytest.mark.parametrize(
     ("role", "family", "settings"),
     [
-        ("imitator", "gpt2", {"zero_stage": 3, "offload": "parameters", "lora": LoraConfig()}),
-        ("ranker", "opt", {"zero_stage": 2, "offload": "optimizer"}),
-        ("ranker", "bloom", {"zero_stage": 3, "gradient_checkpointing": True}),
+        ("sft", "gpt2", {"zero_stage": 3, "offload": "parameters", "lora": LoraConfig()}),
+        ("rm", "opt", {"zero_stage": 2, "offload": "optimizer"}),
+        ("rm", "bloom", {"zero_stage": 3, "gradient_checkpointing": True}),
     ],
 )
-def test_f8_the_supervised_stages_save_memory_on_two_ranks(two_ranks, role, family, settings):
+def test_the_supervised_stages_save_memory_on_two_ranks(two_ranks, role, family, settings):
     pair = two_ranks(ranks.train, role, tiny_model(family), micro_batch_tokens=16, **settings)
     alone = ranks.train(ALONE, role, tiny_model(family), zero_stage=0, lora=settings.get("lora"))
     assert_same_training(pair, alone)
 
 
 @pytest.mark.parametrize("budget", [1, 4096])
-def test_f28_the_token_mean_is_the_same_for_any_micro_batch_and_any_ranks(two_ranks, budget):
+def test_the_token_mean_is_the_same_for_any_micro_batch_and_any_ranks(two_ranks, budget):
     codec, model = roles.policy_codec(tiny_model()), plain.language_model(tiny_model())
     short, long = (codec.transcript(Row("p"), [5, 6], range(10, 10 + n)) for n in (1, 9))
-    (dealt,) = deal([1, 9], AlgorithmConfig(), np.random.default_rng(0))
+    (dealt,) = split([1, 9], AlgorithmConfig(), np.random.default_rng(0))
     batch = [
         Weighted(PolicyExample(short, np.ones(1, np.float32)), dealt[0]),
         Weighted(PolicyExample(long, -np.ones(9, np.float32)), dealt[1]),
@@ -73,7 +71,7 @@ def test_f28_the_token_mean_is_the_same_for_any_micro_batch_and_any_ranks(two_ra
 
 
 @pytest.mark.parametrize("budget", [1, 4096])
-def test_f29_five_samples_and_then_one_on_two_zero3_ranks(two_ranks, budget):
+def test_five_samples_and_then_one_on_two_zero3_ranks(two_ranks, budget):
     model = plain.language_model(tiny_model())
     sampled = roles.transcripts(roles.policy_codec(tiny_model()))
     five = [Weighted(PolicyExample(t, roles.wave(t)), 0.1) for t in sampled]
@@ -106,7 +104,7 @@ def test_two_ranks_resume_on_one_and_one_on_two(two_ranks, stage, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "stage"), [("gpt2", 3), ("llama", 2)])
-def test_f36_an_export_from_two_ranks_holds_the_trained_weights(two_ranks, family, stage, tmp_path):
+def test_an_export_from_two_ranks_holds_the_trained_weights(two_ranks, family, stage, tmp_path):
     model = tiny_model(family)
     trained = two_ranks(ranks.train, "policy", model, save_to=tmp_path / "saved", zero_stage=stage)
     config = TrainerConfig(model=model, dtype="fp32")

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from actors.batches import PolicyExample, Weighted
 from actors.bridge import Row
 from actors.config import LoraConfig, LossConfig, ReferenceConfig
 from actors.errors import RunError
-from actors.reference import Reference
+from actors.roles.reference import Reference
+from actors.types.batches import PolicyExample, Weighted
 from tests.tiny import tiny_model
 from tests.training import plain, roles
 from tests.training.roles import close, floats, same, wave
@@ -113,7 +113,7 @@ def test_the_entropy_bonus_alone_raises_the_entropy():
 
 
 @pytest.mark.parametrize("packing", [True, False])
-def test_f12_an_end_token_that_is_also_the_pad_is_attended_to_and_trained(packing):
+def test_an_end_token_that_is_also_the_pad_is_attended_to_and_trained(packing):
     folder = tiny_model(pad_token_id=2)
     policy, model = roles.build("policy", folder, packing=packing), plain.language_model(folder)
     sampled = [policy.codec.transcript(Row("p"), [1, 5, 2, 6], ids) for ids in ([7, 2], [8, 9, 2])]
@@ -126,7 +126,7 @@ def test_f12_an_end_token_that_is_also_the_pad_is_attended_to_and_trained(packin
     close(found, wanted)
 
 
-def test_f24_dropout_in_the_config_leaves_ratio_one_and_kl_zero_under_checkpointing():
+def test_dropout_in_the_config_leaves_ratio_one_and_kl_zero_under_checkpointing():
     folder = tiny_model("gpt2", attn_pdrop=0.5, embd_pdrop=0.5, resid_pdrop=0.5)
     policy = roles.build("policy", folder, gradient_checkpointing=True)
     reference = Reference(
@@ -145,7 +145,7 @@ def test_f24_dropout_in_the_config_leaves_ratio_one_and_kl_zero_under_checkpoint
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_f27_a_gradient_that_is_not_finite_leaves_no_trace(stage):
+def test_a_gradient_that_is_not_finite_leaves_no_trace(stage):
     policy, untroubled = (roles.build("policy", tiny_model(), zero_stage=stage) for _ in range(2))
     for poison in (math.nan, math.inf):
         before = roles.weights(policy)
@@ -157,7 +157,7 @@ def test_f27_a_gradient_that_is_not_finite_leaves_no_trace(stage):
         close(roles.weights(policy), roles.weights(untroubled), 1e-6)
 
 
-def test_f27_a_response_of_only_the_end_token_trains():
+def test_a_response_of_only_the_end_token_trains():
     policy, model = roles.build("policy", tiny_model()), plain.language_model(tiny_model())
     transcript = policy.codec.transcript(Row("p"), [5], [2])
     roles.update(policy, [Weighted(PolicyExample(transcript, floats(1)), 1.0)])
@@ -179,7 +179,7 @@ def test_a_policy_without_its_adapters_is_the_reference_also_after_training(stag
 
 
 @pytest.mark.parametrize(("family", "tokenizer"), [("gpt2", "wordpiece"), ("llama", "pieces")])
-def test_f11_values_are_equal_for_as_long_as_two_responses_are(family, tokenizer):
+def test_values_are_equal_for_as_long_as_two_responses_are(family, tokenizer):
     critic = roles.build("critic", tiny_model(family, tokenizer))
     texts = [("He is ", "unhappy"), ("He is ", "unhelpful")]
     sampled = roles.transcripts(roles.policy_codec(tiny_model()), texts)

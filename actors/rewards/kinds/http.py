@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from actors.bridge.transcript import Transcript
 from actors.errors import RunError
 from actors.rewards.columns import missing_label, response_parts
-from actors.rewards.endpoint import Endpoint, EndpointConfig, Request, url_problems
+from actors.rewards.endpoint import Endpoint, EndpointConfig, HttpRequest, url_problems
 from actors.rewards.rewarder import Rewarder, Score
 from actors.rewards.rules.signatures import ResultError, openrlhf_arguments, read_openrlhf
 from actors.settings import REQUIRED, bounded
+from actors.types.transcript import Transcript
 
 
 @dataclass(kw_only=True)
@@ -73,10 +73,12 @@ class HttpRewarder(Rewarder):
             replace(scores[i], counts={**scores[i].counts, "retries": retries[i]}) for i in samples
         ]
 
-    def _request(self, batch: list[Transcript]) -> Request:
+    def _request(self, batch: list[Transcript]) -> HttpRequest:
         if self.config.protocol == "openrlhf":
             (queries, prompts, labels), _ = openrlhf_arguments(batch, self.config.label_key)
-            return Request({"query": queries, "prompts": prompts, "labels": labels}, batch[0].row)
+            return HttpRequest(
+                {"query": queries, "prompts": prompts, "labels": labels}, batch[0].row
+            )
         samples = [
             {
                 "id": i,
@@ -89,7 +91,7 @@ class HttpRewarder(Rewarder):
             }
             for i, sample in enumerate(batch)
         ]
-        return Request({"samples": samples}, batch[0].row)
+        return HttpRequest({"samples": samples}, batch[0].row)
 
     def _read(self, body: Any, count: int) -> list[Score]:
         """A reply of the wrong shape stops the run: no score in it can be matched to a sample."""

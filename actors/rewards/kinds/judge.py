@@ -13,12 +13,12 @@ import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from actors.bridge.messages import tools_as_text, whole_turn, with_calls_as_text
-from actors.bridge.transcript import Transcript
 from actors.errors import InputError, RunError
 from actors.rewards.columns import missing_columns, prompt_text
-from actors.rewards.endpoint import Endpoint, EndpointConfig, Reply, Request, url_problems
+from actors.rewards.endpoint import Endpoint, EndpointConfig, HttpReply, HttpRequest, url_problems
 from actors.rewards.rewarder import Rewarder, Score, as_number
 from actors.settings import REQUIRED, local_file
+from actors.types.transcript import Transcript
 
 DEFAULT_RUBRIC = "Judge how helpful, correct and clear the response is, as an answer to the prompt."
 INSTRUCTIONS = (
@@ -136,7 +136,7 @@ class JudgeRewarder(Rewarder):
             except Exception as error:  # A template is user code, and can raise anything.
                 scores[i] = Score(error=f"the rubric failed on this row: {error!r:.300}")
             else:
-                requests.append(Request(self._body(question, tags[i]), transcript.row))
+                requests.append(HttpRequest(self._body(question, tags[i]), transcript.row))
         replies = self.endpoint.post(requests, self.endpoint.deadline())
         for (i, tag), reply in zip(tags.items(), replies, strict=True):
             scores[i] = self._read(reply, tag)
@@ -152,7 +152,7 @@ class JudgeRewarder(Rewarder):
         merged = body | self.config.request_args
         return {key: value for key, value in merged.items() if value is not None}
 
-    def _read(self, reply: Reply, tag: str) -> Score:
+    def _read(self, reply: HttpReply, tag: str) -> Score:
         counts: dict[str, float] = {"retries": reply.retries}
         if reply.error:
             return Score(error=reply.error, counts=counts)

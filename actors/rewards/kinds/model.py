@@ -5,11 +5,11 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from actors.bridge.transcript import Tokens, Transcript
 from actors.config import FrozenConfig
 from actors.errors import InputError
+from actors.models.offloading import Offloadable
 from actors.rewards.rewarder import Fallback, Rewarder, RewarderConfig, Score
-from actors.sleeper import Sleeper
+from actors.types.transcript import Tokens, Transcript
 
 
 @dataclass(kw_only=True)
@@ -34,7 +34,7 @@ class ModelRewarderConfig(RewarderConfig, FrozenConfig):
             yield f"on_overflow: needs fail, drop or a finite number, not {self.on_overflow}"
 
 
-class ModelRewarder(Rewarder, Sleeper):
+class ModelRewarder(Rewarder, Offloadable):
     """Imports its libraries late, because the config loader imports this module too."""
 
     Config = ModelRewarderConfig
@@ -56,7 +56,7 @@ class ModelRewarder(Rewarder, Sleeper):
     def check(
         cls, name: str, config: ModelRewarderConfig, columns: Collection[str] | None
     ) -> list[str]:
-        from actors.models.preflight import check_model
+        from actors.dry_load import check_model
 
         problems = super().check(name, config, columns)
         try:

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from actors.bridge.transcript import Transcript
 from actors.errors import RunError
 from actors.rewards.columns import missing_label
 from actors.rewards.rewarder import Rewarder, RewarderConfig, Score, scoring_error
@@ -13,6 +12,7 @@ from actors.rewards.rules import builtin, source
 from actors.rewards.rules.process import Call, RuleProcess, Stopped
 from actors.rewards.rules.signatures import SIGNATURES, Rule
 from actors.settings import REQUIRED, bounded, local_file
+from actors.types.transcript import Transcript
 
 
 @dataclass(kw_only=True)

@@ -10,10 +10,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from actors.bridge.transcript import Transcript
 from actors.rewards.rewarder import Score
 from actors.rewards.rules.process import Call
 from actors.rewards.rules.signatures import BoundRule, ResultError
+from actors.types.transcript import Transcript
 
 ASYNC_CALLS = 32
 """How many calls of an async rule are under way at once."""

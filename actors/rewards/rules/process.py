@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from multiprocessing import Pipe
 from typing import Any
 
-from actors.bridge.transcript import Transcript
 from actors.errors import InputError
 from actors.rewards.rewarder import Score
 from actors.rewards.rules.signatures import Rule
+from actors.types.transcript import Transcript
 
 Call = tuple[int, ...]
 """The samples that one call of the function gets, by index."""

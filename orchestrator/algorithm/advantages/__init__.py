@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from actors.bridge import Floats
 from orchestrator.algorithm.advantages import gae, grpo, reinforce, rloo
-from orchestrator.algorithm.config import AlgorithmConfig
 from orchestrator.algorithm.episodes import Episode
+from orchestrator.config.algorithm import AlgorithmConfig
 
 _ESTIMATORS = {"gae": gae, "grpo": grpo, "rloo": rloo, "reinforce++": reinforce}
 

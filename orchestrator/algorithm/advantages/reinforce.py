@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from actors.bridge import Floats
-from orchestrator.algorithm.config import AlgorithmConfig
 from orchestrator.algorithm.episodes import Episode, discounted, whitened
+from orchestrator.config.algorithm import AlgorithmConfig
 
 
 def estimate(episodes: Sequence[Episode], config: AlgorithmConfig) -> list[Floats]:

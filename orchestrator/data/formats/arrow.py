@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from actors.bridge.messages import without_gaps
+from orchestrator.config.sources import Source
 from orchestrator.data.records import BadSource, Records
-from orchestrator.data.sources import Source
 
 _BATCH_ROWS = 1024
 

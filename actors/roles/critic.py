@@ -1,0 +1,55 @@
+"""The critic: one value for each of the policy's actions, in a vocabulary of its own."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from actors.bridge import CriticCodec, Transcript, Vocabulary
+from actors.bridge.crossing import cross
+from actors.config import CriticConfig, LossConfig
+from actors.models.loading import load_value_model
+from actors.models.ragged import flat, spread
+from actors.rendezvous import World
+from actors.training.engine import weights_dtype
+from actors.training.losses import value_loss
+from actors.training.trainer import Trainer
+from actors.types.batches import CriticExample, Update, Values, Weighted
+
+
+class Critic(Trainer):
+    def __init__(
+        self, config: CriticConfig, loss: LossConfig, max_new_tokens: int, seed: int, world: World
+    ) -> None:
+        self.codec = CriticCodec(Vocabulary.load("critic", config), config, max_new_tokens)
+        self._on_overflow = config.on_overflow
+        self._clip = loss.value_clip
+        model = load_value_model("critic", config, seed=seed, dtype=weights_dtype(config))
+        head_lr = config.head_lr
+        if head_lr is None and model.new_head:
+            head_lr = 10 * config.lr
+        super().__init__("critic", model, config, world, head_lr)
+
+    def notes(self) -> list[str]:
+        head = ["has a new value head, which this run trains"] if self.model.new_head else []
+        return head + super().notes()
+
+    def values(self, transcripts: Sequence[Transcript]) -> list[Values]:
+        encoded, seconds = cross("critic", self.codec.encode, transcripts, self._on_overflow)
+        results = [Values(None, {"overflows": 1})] * len(transcripts)
+        outputs = self.infer(list(encoded.values()), will_train=True)
+        for (index, tokens), values in zip(encoded.items(), outputs, strict=True):
+            results[index] = Values(values, {**tokens.counts, "seconds": seconds})
+        return results
+
+    def update(self, batch: Sequence[Weighted[CriticExample]], lr_scale: float) -> Update:
+        def loss(indices: list[int], values: Tensor) -> dict[str, Tensor]:
+            examples = [batch[index].example for index in indices]
+            lengths = [len(example.returns) for example in examples]
+            weights = spread([batch[index].weight for index in indices], lengths, values)
+            old_values = flat((example.old_values for example in examples), values)
+            returns = flat((example.returns for example in examples), values)
+            terms, clipped = value_loss(values, old_values, returns, self._clip)
+            return {"loss": (weights * terms).sum(), "clip_fraction": (weights * clipped).sum()}
+
+        sequences = [[self.codec.encode(item.example.transcript)] for item in batch]
+        return self.optimize(sequences, loss, lr_scale)

@@ -1,0 +1,58 @@
+"""The reference: a frozen language model, of any family, that the policy is anchored to."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from actors.bridge import Floats, ReferenceCodec, Tokens, Transcript, Vocabulary
+from actors.bridge.crossing import cross
+from actors.config import ReferenceConfig
+from actors.models.batching import micro_batches
+from actors.models.loading import load_language_model
+from actors.models.offloading import Offloadable
+from actors.models.ragged import split
+from actors.types.batches import ReferenceLogprobs
+
+
+class Reference(Offloadable):
+    def __init__(
+        self, config: ReferenceConfig, policy_fingerprint: str, temperature: float
+    ) -> None:
+        self.config = config
+        vocabulary = Vocabulary.load("reference", config)
+        self.codec = ReferenceCodec(vocabulary, config, policy_fingerprint)
+        self.model = load_language_model(
+            "reference", config, vocab_size=vocabulary.size, temperature=temperature
+        )
+        self.model.probe(self.model)
+
+    def notes(self) -> list[str]:
+        notes: list[str] = self.model.notes()
+        return notes
+
+    def reference_logprobs(self, transcripts: Sequence[Transcript]) -> list[ReferenceLogprobs]:
+        return reference_logprobs(self.codec, self._infer, transcripts, self.config.on_overflow)
+
+    @torch.no_grad()
+    def _infer(self, sequences: Sequence[Tokens]) -> list[Floats]:
+        outputs: dict[int, Floats] = {}
+        for indices in micro_batches(sequences, self.config.micro_batch_tokens):
+            batch = [sequences[index] for index in indices]
+            logprobs, _ = self.model(batch)
+            reads = [len(tokens.reads) for tokens in batch]
+            outputs.update(zip(indices, split(logprobs, reads), strict=True))
+        return [outputs[index] for index in range(len(sequences))]
+
+
+def reference_logprobs(
+    codec: ReferenceCodec,
+    infer: Callable[[Sequence[Tokens]], list[Floats]],
+    transcripts: Sequence[Transcript],
+    on_overflow: str,
+) -> list[ReferenceLogprobs]:
+    encoded, seconds = cross("reference", codec.encode, transcripts, on_overflow)
+    results = [ReferenceLogprobs(None, None, {"overflows": 1})] * len(transcripts)
+    outputs = infer([tokens for tokens, _ in encoded.values()])
+    for (index, (tokens, spans)), logprobs in zip(encoded.items(), outputs, strict=True):
+        results[index] = ReferenceLogprobs(logprobs, spans, {**tokens.counts, "seconds": seconds})
+    return results

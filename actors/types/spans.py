@@ -1,0 +1,47 @@
+"""Stretches of a response on whose edges the policy's and the reference's tokens agree."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from actors.types.transcript import Floats, Ints
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Spans:
+    actions: Ints
+    """[actions] The action that closes the span of each action."""
+    reads: Ints
+    """[reads] The action that closes the span of each of the reference's tokens."""
+
+    @classmethod
+    def identity(cls, count: int) -> Self:
+        """For a shared vocabulary, where every action is a span."""
+        each = np.arange(count, dtype=np.int32)
+        return cls(each, each)
+
+    @classmethod
+    def between(cls, action_ends: Ints, token_ends: Ints, tokens: int) -> Self:
+        """Match two splits of one text by the byte offsets at which their parts end.
+
+        A token's end is -1 where it has no place in the text. Of the reference's `tokens`, those
+        beyond `token_ends` are its terminator, which goes to the last action.
+        """
+        (placed,) = np.nonzero(token_ends >= 0)
+        edges, before_edge = np.append(0, token_ends[placed]), np.append(0, placed + 1)
+        edge = np.searchsorted(edges, action_ends, side="right") - 1
+        closes, closed = edges[edge] == action_ends, before_edge[edge]
+        closes[-1:], closed[-1:] = True, tokens
+        closers = np.flatnonzero(closes).astype(np.int32)
+        return cls(
+            actions=np.repeat(closers, np.diff(closers, prepend=-1)),
+            reads=np.repeat(closers, np.diff(closed[closers], prepend=0)),
+        )
+
+    def log_ratios(self, policy_logprobs: Floats, reference_logprobs: Floats) -> Floats:
+        """[actions], [reads] -> [actions]. A span's log-ratio lands on its last action."""
+        count = len(self.actions)
+        policy = np.bincount(self.actions, policy_logprobs, count)
+        reference = np.bincount(self.reads, reference_logprobs, count)
+        return (policy - reference).astype(np.float32)

@@ -1,0 +1,61 @@
+"""Tensors laid end to end in one buffer, with a note that describes and checksums it."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from actors.weight_sync.channel_info import SyncFailed
+
+Named = tuple[str, Tensor]
+_BLOCK = 512  # Bytes. Each tensor starts on a block, so that it can be viewed as any dtype.
+
+
+class Label(TypedDict):
+    tensors: list[tuple[str, str, list[int]]]
+    """Name, dtype and shape."""
+    size: int
+    checksum: int
+
+
+def fill(tensors: Iterable[Named], limit: int) -> Iterator[list[Named]]:
+    """Group tensors into buckets of at most `limit` bytes. A larger tensor goes alone."""
+    bucket: list[Named] = []
+    size = 0
+    for name, tensor in tensors:
+        if bucket and size + tensor.nbytes > limit:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append((name, tensor))
+        size += tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def pack(bucket: list[Named]) -> tuple[Label, Tensor]:
+    pieces = []
+    for _, tensor in bucket:
+        data = tensor.contiguous().view(-1).view(torch.uint8)
+        pieces += [data, data.new_zeros(-len(data) % _BLOCK)]
+    data = torch.cat(pieces)
+    tensors = [(name, str(t.dtype).removeprefix("torch."), list(t.shape)) for name, t in bucket]
+    return Label(tensors=tensors, size=len(data), checksum=_checksum(data)), data
+
+
+def unpack(label: Label, data: Tensor) -> list[Named]:
+    if _checksum(data) != label["checksum"]:
+        raise SyncFailed(f"the bucket that holds {label['tensors'][0][0]} failed its checksum")
+    bucket, start = [], 0
+    for name, dtype_name, shape in label["tensors"]:
+        dtype = getattr(torch, dtype_name)
+        size = torch.Size(shape).numel() * dtype.itemsize
+        bucket.append((name, data[start : start + size].view(dtype).view(shape)))
+        start += size + -size % _BLOCK
+    return bucket
+
+
+def _checksum(data: Tensor) -> int:
+    """Block sums, weighted by position, modulo 2**64. It runs where the data is, in one pass."""
+    sums = data.view(torch.int64).view(-1, _BLOCK // 8).sum(1)
+    return int((sums * torch.arange(1, 2 * len(sums), 2, device=data.device)).sum())

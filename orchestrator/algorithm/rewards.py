@@ -1,0 +1,178 @@
+"""Turns every rewarder's scores into one reward for each sample."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean, pstdev
+from typing import Any
+
+from actors.errors import RunError
+from actors.rewards import Fallback, RewarderConfig, Score
+from actors.rewards.columns import column
+from actors.rewards.rewarder import scoring_error
+from actors.types.transcript import Row, Transcript
+
+
+@dataclass(frozen=True)
+class Rewards:
+    total: list[float | None]
+    """[samples] The weighted sum of the parts, less any penalty. None: the sample is dropped."""
+    parts: list[dict[str, float | None]]
+    """[samples] Each score, normalised and clipped but not weighted. None: there is none."""
+    metrics: dict[str, float]
+
+
+@dataclass
+class Moments:
+    """A running mean and deviation, by Welford's method."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        step = value - self.mean
+        self.mean += step / self.count
+        self.squares += step * (value - self.mean)
+
+    def standardize(self, value: float) -> float:
+        deviation = math.sqrt(self.squares / max(self.count, 1))
+        # Scores that have not varied give no scale, and their rounding noise must not become one.
+        return (value - self.mean) / (deviation if deviation > 1e-6 else 1.0)
+
+
+class RewardMix:
+    def __init__(
+        self, configs: Mapping[str, RewarderConfig], unfinished_penalty: float = 0.0
+    ) -> None:
+        """`unfinished_penalty` is subtracted from the reward of a response that hit the cap."""
+        self.configs = dict(configs)
+        self.unfinished_penalty = unfinished_penalty
+        self.moments = {name: Moments() for name, config in configs.items() if config.normalize}
+
+    def applies(self, name: str, row: Row) -> bool:
+        """Whether the row passes this rewarder's `where`."""
+        return all(
+            _text(column(row, key)) in map(_text, wanted if isinstance(wanted, list) else [wanted])
+            for key, wanted in self.configs[name].where.items()
+        )
+
+    def combine(
+        self,
+        transcripts: Sequence[Transcript],
+        scores: Mapping[str, Sequence[Score]],
+    ) -> Rewards:
+        """Mix one batch. The running statistics first take in all its scores."""
+        checked = {name: _checked(name, scores[name], len(transcripts)) for name in self.configs}
+        # Any failure raises here, before the statistics change.
+        fallbacks = [
+            {
+                name: self._fallback(name, each[i], transcript.row)
+                for name, each in checked.items()
+                if each[i].error is not None
+            }
+            for i, transcript in enumerate(transcripts)
+        ]
+        for name, moments in self.moments.items():
+            for value in _values(checked[name]):
+                moments.add(value)
+
+        parts = [
+            {name: self._shaped(name, each[i].value) for name, each in checked.items()} | stated
+            for i, stated in enumerate(fallbacks)
+        ]
+        total = [
+            None if None in stated.values() else self._total(transcript, part)
+            for transcript, part, stated in zip(transcripts, parts, fallbacks, strict=True)
+        ]
+        return Rewards(total, parts, _metrics(total, checked))
+
+    def without_statistics(self) -> "RewardMix":
+        """On one scale for the whole run, so that evaluations can be compared."""
+        raw = {
+            name: replace(config, normalize=False, clip=None) if config.normalize else config
+            for name, config in self.configs.items()
+        }
+        return RewardMix(raw, self.unfinished_penalty)
+
+    def state(self) -> dict[str, Any]:
+        return {name: asdict(moments) for name, moments in self.moments.items()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """A rewarder that the state does not know starts afresh."""
+        self.moments = {name: Moments(**state.get(name, {})) for name in self.moments}
+
+    def _fallback(self, name: str, score: Score, row: Row) -> float | None:
+        """The number that stands in for a failed score, or None to drop the sample."""
+        config = self.configs[name]
+        setting = "on_overflow" if score.overflow and hasattr(config, "on_overflow") else "on_error"
+        choice: Fallback = getattr(config, setting)
+        if choice == "fail":
+            raise scoring_error(name, row, str(score.error), setting)
+        return None if choice == "drop" else float(choice)
+
+    def _shaped(self, name: str, value: float | None) -> float | None:
+        if value is None:
+            return None
+        if name in self.moments:
+            value = self.moments[name].standardize(value)
+        low, high = self.configs[name].clip or (-math.inf, math.inf)
+        return float(min(max(value, low), high))
+
+    def _total(self, transcript: Transcript, part: Mapping[str, float | None]) -> float:
+        total = sum(self.configs[name].weight * (value or 0.0) for name, value in part.items())
+        if not math.isfinite(total):
+            raise RunError(f"the scores of {transcript.row.name} add up to {total}: {part}")
+        return total - (self.unfinished_penalty if transcript.finish == "length" else 0.0)
+
+
+def _text(value: Any) -> str:
+    """Filters compare text, because a CSV file's 1 is "1" and a config's is not."""
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def _checked(name: str, scores: Sequence[Score], count: int) -> list[Score]:
+    """The scores, each with a finite value, or an error, or neither."""
+    if len(scores) != count:
+        raise RunError(f"rewards.{name} gave {len(scores)} scores for {count} samples")
+    return [
+        Score.of(score.value, score.counts)
+        if score.error is None and score.value is not None
+        else Score(None, score.error, score.overflow, score.counts)
+        for score in scores
+    ]
+
+
+def _values(scores: Sequence[Score]) -> list[float]:
+    return [score.value for score in scores if score.value is not None]
+
+
+def _metrics(total: list[float | None], scores: Mapping[str, list[Score]]) -> dict[str, float]:
+    """A mean of nothing is left out, never reported as zero."""
+    kept = [reward for reward in total if reward is not None]
+    metrics = {"reward/mean": fmean(kept), "reward/std": pstdev(kept)} if kept else {}
+    metrics["reward/dropped"] = len(total) - len(kept)
+    metrics["reward/unscored"] = sum(
+        all(score.value is None and score.error is None for score in sample)
+        for sample in zip(*scores.values(), strict=True)
+    )
+    for name, each in scores.items():
+        prefix = f"reward/{name}"
+        if values := _values(each):
+            metrics |= {prefix: fmean(values), f"{prefix}/std": pstdev(values)}
+        metrics[f"{prefix}/failures"] = sum(score.error is not None for score in each)
+        counts = defaultdict(list)
+        for score in each:
+            for key, count in score.counts.items():
+                counts[key].append(count)
+            if score.overflow:
+                counts["bridge/overflows"].append(1)
+        for key, numbers in counts.items():
+            if key.startswith("bridge/"):
+                metrics[f"bridge/rewards.{name}/{key.removeprefix('bridge/')}"] = sum(numbers)
+            else:
+                metrics[f"{prefix}/{key}"] = (fmean if key.startswith("logs/") else sum)(numbers)
+    return metrics

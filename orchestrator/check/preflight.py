@@ -1,0 +1,135 @@
+"""What the preflight found, which is also what a run starts from."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from actors.bridge import Vocabulary
+from actors.config import ModelConfig, TrainerConfig
+from actors.dry_load import parameter_count
+from actors.errors import InputError
+from actors.hub.source import ModelSource
+from orchestrator.checkpoint.identity import model_identity
+from orchestrator.config.schema import STAGES, JobConfig, TrainConfig, trained_role
+from orchestrator.data import Examples
+from orchestrator.plan.memory import estimate_gib
+
+
+@dataclass
+class RolePreflight:
+    config: ModelConfig
+    vocabulary: Vocabulary
+    parameters: int
+    gib: float
+    """Estimated memory of one worker."""
+    crossing: str = ""
+    longest_prompt: int | None = None
+
+
+@dataclass
+class Preflight:
+    config: JobConfig
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    roles: dict[str, RolePreflight] = field(default_factory=dict)
+    identity: dict[str, Any] = field(default_factory=dict)
+    """What must stay the same for as long as the run does, by config key."""
+    train: Examples[Any] | None = None
+    held_out: Examples[Any] | None = None
+    max_prompt_tokens: int = 0
+    _loaded: dict[tuple[Any, ...], Vocabulary] = field(default_factory=dict, repr=False)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Note a problem and carry on, so that the user hears of all of them at once."""
+        try:
+            yield
+        except InputError as error:
+            self.add_problems(str(error))
+
+    def add_problems(self, *problems: str) -> None:
+        self.problems += [problem for problem in problems if problem not in self.problems]
+
+    def add_model(self, role: str, config: ModelConfig) -> Vocabulary:
+        vocabulary = self._vocabulary(role, config)
+        source = ModelSource.resolve(role, config)
+        try:
+            parameters = parameter_count(source)
+        except InputError as error:
+            raise InputError(f"{role}: {error}") from None
+        gib = estimate_gib(config, source.config, parameters)
+        self.roles[role] = RolePreflight(config, vocabulary, parameters, gib)
+        prefix = "" if role == "model" else f"{role}."
+        self.identity[f"{prefix}model"] = model_identity(source)
+        self.identity[f"{prefix}model's tokenizer"] = vocabulary.fingerprint
+        if isinstance(config, TrainerConfig):
+            self.identity[f"{prefix}lora"] = config.lora and asdict(config.lora)
+        return vocabulary
+
+    def _vocabulary(self, role: str, config: ModelConfig) -> Vocabulary:
+        """Roles often have the same model, whose tokenizer then loads once."""
+        key = (
+            config.model,
+            config.revision,
+            config.template,
+            config.max_length,
+            config.trust_remote_code,
+        )
+        if key in self._loaded:
+            return replace(self._loaded[key], role=role)
+        self._loaded[key] = Vocabulary.load(role, config, getattr(config, "add_tokens", []))
+        return self._loaded[key]
+
+    @property
+    def stage(self) -> str:
+        return next(name for name, schema in STAGES.items() if isinstance(self.config, schema))
+
+    def evaluation_basis(self) -> str:
+        """A digest of the held-out rows, and of the weights that their scores are summed by."""
+        assert self.held_out is not None
+        rewards = self.config.rewards if isinstance(self.config, TrainConfig) else {}
+        weights = sorted((name, float(rewarder.weight)) for name, rewarder in rewards.items())
+        rows = min(self.config.eval.rows, len(self.held_out))
+        return xxhash.xxh3_64_hexdigest(repr((self.held_out.digest(), rows, weights)).encode())
+
+    def provenance(self) -> dict[str, Any]:
+        """The part of a checkpoint's manifest that says what was trained, and on what."""
+        trained = self.config.policy if isinstance(self.config, TrainConfig) else self.config
+        assert isinstance(trained, TrainerConfig)
+        assert self.train is not None
+        role = trained_role(self.stage)
+        local = Path(trained.model).expanduser()
+        model = {
+            "model": str(local.absolute()) if local.exists() else str(trained.model),
+            "revision": trained.revision,
+            "template": trained.template and self.roles[role].vocabulary.tokenizer.chat_template,
+            "trust_remote_code": trained.trust_remote_code,
+            "lora": trained.lora and asdict(trained.lora),
+            "add_tokens": getattr(trained, "add_tokens", []),
+        }
+        identity, data = self.identity, self.train.digest()
+        return {"stage": self.stage, "model": model, "identity": identity, "data": data}
+
+    def compare(self, manifest: Mapping[str, Any]) -> None:
+        """Add what stands against resuming from a checkpoint with this manifest."""
+        advice = "Put it back, or choose another run.dir."
+        if manifest["stage"] != self.stage:
+            self.add_problems(
+                f"run.dir: it holds a `parley {manifest['stage']}` run. Choose another."
+            )
+            return
+        for key, before in manifest["identity"].items():
+            if (now := self.identity.get(key, before)) != before:
+                self.add_problems(
+                    f"{key}: the run began with {before}, and now has {now}. {advice}"
+                )
+        assert self.train is not None
+        if manifest["data"] != self.train.digest():
+            self.warnings.append(
+                f"data.train has changed since step {manifest['step']}. "
+                "The run goes on from that step's position in the new data."
+            )

@@ -1,0 +1,1 @@
+"""Pure functions from config and hardware to placement, memory and shares of work."""

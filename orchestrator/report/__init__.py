@@ -1,5 +1,0 @@
-"""One self-contained HTML page about one run, or several overlaid."""
-
-from orchestrator.report.page import write_report
-
-__all__ = ["write_report"]

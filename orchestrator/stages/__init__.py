@@ -1,0 +1,1 @@
+"""PPO, SFT and reward training: one step each, and its state."""

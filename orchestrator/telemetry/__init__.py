@@ -1,0 +1,1 @@
+"""What a run tells: its folder, metrics, warnings, loggers, the terminal and the report."""

@@ -1,0 +1,175 @@
+"""What the report shows: which charts, which headline figures, and the tables' numbers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from orchestrator.config.schema import REWARD_SUMMARIES
+from orchestrator.telemetry.report.charts import Chart, draw, ends
+from orchestrator.telemetry.report.runs import Run
+
+# A chart's (metric, title, note). One that no run has values for is left out.
+_Plot = tuple[str, str, str]
+
+_LEARNING: list[_Plot] = [
+    ("loss", "Loss", "On the training batch"),
+    ("accuracy", "Accuracy", "On the training batch"),
+    ("reward/std", "Reward spread", "Standard deviation within a step"),
+]
+_HELD_OUT: list[_Plot] = [
+    ("eval/reward", "Held-out reward", "On fixed prompts and seeds"),
+    ("eval/kl", "Held-out KL", "Nats a response"),
+    ("eval/length", "Held-out length", "Tokens a response"),
+    ("eval/loss", "Held-out loss", "On rows that are not trained on"),
+    ("eval/accuracy", "Held-out accuracy", "On rows that are not trained on"),
+]
+_POLICY: list[_Plot] = [
+    ("policy/entropy", "Entropy", "Nats a token"),
+    ("response/length", "Response length", "Tokens"),
+    ("response/truncated", "Cut responses", "Share that hit the length limit"),
+    ("response/tied", "Tied prompts", "Share whose samples all have one reward"),
+    ("policy/clip_fraction", "Policy clipping", "Share of tokens"),
+    ("policy/loss", "Policy loss", "Clipped surrogate"),
+    ("policy/grad_norm", "Policy gradient norm", "Before clipping"),
+    ("policy/lr", "Policy learning rate", "After the schedule"),
+    ("kl/coef", "KL coefficient", "Weight of the penalty"),
+    ("rollout/logprob_gap", "Sampler against trainer", "Mean absolute gap in log-probs"),
+    ("rollout/staleness", "Staleness", "Steps by which samples lag the weights"),
+    ("response/dropped", "Dropped samples", "Left out of training"),
+]
+_CRITIC: list[_Plot] = [
+    (
+        "critic/explained_variance",
+        "Explained variance",
+        "1 is perfect, 0 a constant; cut off at -1",
+    ),
+    ("critic/loss", "Critic loss", "Error of the values"),
+    ("critic/clip_fraction", "Critic clipping", "Share of values"),
+    ("critic/grad_norm", "Critic gradient norm", "Before clipping"),
+    ("critic/lr", "Critic learning rate", "After the schedule"),
+]
+_OPTIMIZER: list[_Plot] = [
+    ("grad_norm", "Gradient norm", "Before clipping"),
+    ("lr", "Learning rate", "After the schedule"),
+]
+_HEADLINES = {
+    "reward/mean": "Reward",
+    "eval/reward": "Held-out reward",
+    "kl": "KL",
+    "policy/entropy": "Entropy",
+    "response/length": "Length",
+    "loss": "Loss",
+    "eval/loss": "Held-out loss",
+    "eval/accuracy": "Held-out accuracy",
+}
+# A step whose rewards hardly vary can explain minus thousands, and would flatten all the others.
+_FLOORS = {"critic/explained_variance": -1.0}
+BRIDGE_COLUMNS = {
+    "cut": "Cut to fit",
+    "overflows": "Too long",
+    "unknown": "Unknown tokens",
+    "invalid_bytes": "Invalid bytes",
+    "inflation": "Token inflation",
+    "seconds": "Seconds",
+}
+
+
+def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
+    """The charts under each heading."""
+    scores = [
+        (f"reward/{name}", f"Rewarder: {name}", "Mean score, before its weight")
+        for name in _names_under(runs, "reward/")
+        if name not in REWARD_SUMMARIES and "/" not in name
+    ]
+    failures = [
+        (f"reward/{name}", f"Failures: {name.removesuffix('/failures')}", "Each step")
+        for name in _names_under(runs, "reward/")
+        if name.endswith("/failures") and any(any(run.values(f"reward/{name}")) for run in runs)
+    ]
+    held_out_scores = [
+        (f"eval/reward/{name}", f"Held-out: {name}", "Mean score, before its weight")
+        for name in _names_under(runs, "eval/reward/")
+    ]
+    if any(any(run.values("eval/dropped")) for run in runs):
+        held_out_scores.append(("eval/dropped", "Held-out samples dropped", "Not in the means"))
+    sections = {
+        "Learning": [
+            chart(runs, "reward/mean", "Reward", "Mean of the weighted sum"),
+            chart(runs, "kl", "KL from the reference", "Nats a response"),
+            _reward_against_kl(runs),
+            *(chart(runs, *plot) for plot in scores + failures + _LEARNING),
+        ],
+        "Held out": [chart(runs, *plot) for plot in _HELD_OUT + held_out_scores],
+        "Policy": [chart(runs, *plot) for plot in _POLICY],
+        "Critic": [chart(runs, *plot) for plot in _CRITIC],
+        "Optimizer": [chart(runs, *plot) for plot in _OPTIMIZER],
+    }
+    return {name: [*filter(None, charts)] for name, charts in sections.items() if any(charts)}
+
+
+def chart(runs: Sequence[Run], key: str, title: str, note: str) -> Chart | None:
+    lowest = [0, _FLOORS.get(key, -np.inf)]
+    points = {
+        number: np.maximum([*run.curves[key].items()], lowest)
+        for number, run in enumerate(runs)
+        if key in run.curves
+    }
+    return draw(key, title, note, points) if points else None
+
+
+def _reward_against_kl(runs: Sequence[Run]) -> Chart | None:
+    points = {}
+    for number, run in enumerate(runs):
+        kl, reward = run.curves.get("kl", {}), run.curves.get("reward/mean", {})
+        if pairs := [(kl[step], reward[step]) for step in kl if step in reward]:
+            points[number] = np.array(pairs, float)
+    title, note = "Reward against KL", "What each nat of drift bought"
+    return draw("reward-kl", title, note, points, against="KL") if points else None
+
+
+def _names_under(runs: Sequence[Run], prefix: str) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.names_under(prefix)))
+
+
+def headlines(run: Run) -> list[tuple[str, float, float]]:
+    """(label, at the start, at the end)"""
+    present = {key: label for key, label in _HEADLINES.items() if key in run.curves}
+    return [(label, *ends(key, run.values(key))) for key, label in present.items()]
+
+
+def models(run: Run) -> list[tuple[str, str]]:
+    """(role, model) for each role that ran with one."""
+    rewarders = run.config.get("rewards") or {}
+    roles = run.config | {f"rewards.{name}": section for name, section in rewarders.items()}
+    named = {
+        role: section.get("model") for role, section in roles.items() if isinstance(section, dict)
+    }
+    named.setdefault("model", run.config.get("model"))
+    algorithm = run.config.get("algorithm") or {}
+    if algorithm.get("advantage", "gae") != "gae":
+        named.pop("critic", None)
+    if algorithm.get("kl_coef") == 0:
+        named.pop("reference", None)
+    return [(role, model) for role, model in named.items() if isinstance(model, str)]
+
+
+def time_spent(run: Run, prefix: str) -> list[tuple[str, float, float]]:
+    """(name, seconds, share of the steps' time) for each phase or role, the longest first."""
+    seconds = {name: sum(run.values(prefix + name)) for name in run.names_under(prefix)}
+    phases = sum(sum(run.values(f"time/phase/{name}")) for name in run.names_under("time/phase/"))
+    whole = max(sum(run.values("time/step")), phases, *seconds.values())
+    ranked = sorted(seconds.items(), key=lambda item: -item[1])
+    return [(name, spent, spent / whole) for name, spent in ranked if spent > 0]
+
+
+def bridge_costs(run: Run) -> dict[str, dict[str, float]]:
+    """For each role, the mean over steps of each of BRIDGE_COLUMNS that it reports."""
+    costs: dict[str, dict[str, float]] = {}
+    for name in run.names_under("bridge/"):
+        role, _, column = name.rpartition("/")
+        if role and column in BRIDGE_COLUMNS:
+            values = run.values(f"bridge/{name}")
+            # A step without overflows does not mention them.
+            steps = run.steps if column == "overflows" else len(values)
+            costs.setdefault(role, {})[column] = sum(values) / steps
+    return costs

@@ -1,0 +1,75 @@
+"""Choose samples of a run's first and last step, to show side by side."""
+
+import os
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from orchestrator.telemetry.report.runs import Line, is_number, parse_lines
+
+_SHOWN = 6
+_READ_BYTES = 8 << 20
+_PROMPT_CHARACTERS = 600
+_RESPONSE_CHARACTERS = 3000
+
+
+@dataclass(frozen=True)
+class LoggedSample:
+    step: int
+    prompt: str
+    response: str
+    reward: float | None
+    rewards: dict[str, Any]
+
+
+def compare_samples(folder: Path) -> list[tuple[LoggedSample, LoggedSample | None]]:
+    """(early, late) rows: for the same prompts if the steps have enough in common, or by rank."""
+    early, late = _first_and_last_step(folder / "samples.jsonl")
+    late_by_prompt = {sample.prompt: sample for sample in late}
+    shared = {sample.prompt: sample for sample in early if sample.prompt in late_by_prompt}
+    if shared and len(shared) >= min(_SHOWN, len(early)):
+        return [(sample, late_by_prompt[sample.prompt]) for sample in _spread([*shared.values()])]
+    early = _spread(early)
+    return list(zip_longest(early, _spread(late)[: len(early)]))
+
+
+def _first_and_last_step(path: Path) -> tuple[list[LoggedSample], list[LoggedSample]]:
+    """Only the two ends are read, because a long run's file holds gigabytes."""
+    if not path.is_file():
+        return [], []
+    with path.open("rb") as file:
+        head = list(parse_lines(file.readlines(_READ_BYTES)))
+        file.seek(max(file.seek(0, os.SEEK_END) - _READ_BYTES, 0))
+        tail = list(parse_lines(file))
+    early = [_sample(line) for line in head if line["step"] == head[0]["step"]]
+    late = [_sample(line) for line in tail if line["step"] == tail[-1]["step"]]
+    return early, late if early and late and late[0].step != early[0].step else []
+
+
+def _spread(samples: list[LoggedSample]) -> list[LoggedSample]:
+    """Evenly from the best to the worst, so that the choice flatters neither step."""
+    ranked = sorted(samples, key=lambda sample: (sample.reward is None, -(sample.reward or 0)))
+    if len(ranked) <= _SHOWN:
+        return ranked
+    return [ranked[round(n * (len(ranked) - 1) / (_SHOWN - 1))] for n in range(_SHOWN)]
+
+
+def _sample(line: Line) -> LoggedSample:
+    prompt = line.get("prompt") or ""
+    if isinstance(prompt, list):
+        prompt = "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
+    return LoggedSample(
+        step=line["step"],
+        prompt=_shorten(prompt, _PROMPT_CHARACTERS),
+        response=_shorten(line.get("response") or "", _RESPONSE_CHARACTERS),
+        reward=line["reward"] if is_number(line.get("reward")) else None,
+        rewards=line.get("rewards") or {},
+    )
+
+
+def _shorten(text: str, limit: int) -> str:
+    """Keep both ends: a prompt's question and a response's answer come last."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [{len(text) - limit:,} characters left out] {text[-limit // 2 :]}"

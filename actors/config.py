@@ -48,7 +48,7 @@ class WorkersConfig(Section):
     group: str | None = None
     """Roles that name the same group share its GPUs and take turns. Null: a group of its own."""
     timeout: float = bounded(1800.0, above=0)
-    """Seconds that one call may take before the worker counts as hung and is replaced."""
+    """Seconds that a call may go without progress before the worker counts as hung."""
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()

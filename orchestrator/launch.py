@@ -1,22 +1,38 @@
 """From a config to a finished run."""
 
-import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from actors.bridge import SupervisedCodec
 from actors.errors import InputError
 from orchestrator.algorithm import kl
 from orchestrator.check import check
 from orchestrator.check.preflight import Preflight
+from orchestrator.checkpoint.cursor import keep_rows_per_step
 from orchestrator.checkpoint.store import Checkpoint, Checkpoints
+from orchestrator.clients.supervised import reward_model_client, sft_client
 from orchestrator.cluster.connect import connect
+from orchestrator.cluster.fleet import Fleet
+from orchestrator.cluster.group import Site
+from orchestrator.cluster.in_process import InProcessCluster
+from orchestrator.cluster.worker import Cluster
+from orchestrator.config.loader import plain
 from orchestrator.config.schema import (
+    STAGES,
     JobConfig,
+    RmConfig,
     SftConfig,
-    SupervisedConfig,
     TrainConfig,
     trained_role,
 )
 from orchestrator.run import sizes
+from orchestrator.run.recovery import Recovery
+from orchestrator.run.runner import Runner
 from orchestrator.run.signals import Signals
+from orchestrator.stages.ppo import PPO
+from orchestrator.stages.roles import Roles
+from orchestrator.stages.stage import Stage
+from orchestrator.stages.supervised import RewardTraining, Sft
 from orchestrator.telemetry import terminal
 from orchestrator.telemetry.folder import EXPORTED, RunFolder
 from orchestrator.telemetry.journal import Journal
@@ -29,53 +45,73 @@ def launch(config: JobConfig) -> int | None:
     preflight = check(config)
     _refuse(preflight)
     with RunFolder.open(config.run.dir) as folder:
-        checkpoint = Checkpoints(folder.path).latest(
-            lambda damage: preflight.warnings.append(f"{damage}. Trying the checkpoint before it.")
-        )
-        if checkpoint:
-            preflight.compare(checkpoint.manifest)
-            _refuse(preflight)
-            if way_on := _finished(preflight, folder, checkpoint):
-                done = f"This run finished at step {checkpoint.step}. {way_on}"
-                terminal.say(terminal.console(), done)
-                return None
+        checkpoint = _resume_point(preflight, folder)
+        if checkpoint and (way_on := _finished(preflight, folder, checkpoint)):
+            terminal.say(
+                terminal.console(), f"This run finished at step {checkpoint.step}. {way_on}"
+            )
+            return None
         journal = Journal(folder, config)
         with journal.opened():
             for warning in preflight.warnings:
                 journal.warn(warning, warning)
-            with connect(config.run.address):
+            with _cluster(config) as cluster:
                 signals.install()
-                asyncio.run(run(preflight, journal, signals, checkpoint))
+                retries, keep = config.run.max_retries, config.checkpoint.keep
+                site = Site(cluster, journal, journal.timeline, journal.logs, folder.mark, retries)
+                fleet = Fleet(site, sizes.recall(folder, config))
+                stage = _stage(preflight, fleet, journal)
+                recovery = Recovery(stage, fleet, journal, preflight.provenance(), keep)
+                cluster.run(
+                    Runner(config, stage, fleet, journal, recovery, signals).run(checkpoint)
+                )
     return signals.received
 
 
-async def run(
-    preflight: Preflight, journal: Journal, signals: Signals, checkpoint: Checkpoint | None
-) -> None:
-    # These import Ray, which has to wait until `connect` has prepared its settings.
-    from orchestrator.cluster.fleet import Fleet
-    from orchestrator.ppo.roles import cast
-    from orchestrator.run.runner import Runner
-    from orchestrator.stages import supervised
-    from orchestrator.stages.ppo import PPO
-    from orchestrator.stages.stage import Stage
+@contextmanager
+def _cluster(config: JobConfig) -> Iterator[Cluster]:
+    if config.run.in_process:
+        yield InProcessCluster(config.roles())
+        return
+    with connect(config.run.address):
+        # It imports Ray, which has to wait until `connect` has prepared its settings.
+        from orchestrator.cluster.ray_cluster import RayCluster
 
-    config = preflight.config
-    stage: Stage
-    workers = sizes.recall(journal.folder, config)
+        yield RayCluster(config.roles(), config.run.wait_for_nodes)
+
+
+def _stage(preflight: Preflight, fleet: Fleet, journal: Journal) -> Stage:
+    config, train, held_out = preflight.config, preflight.train, preflight.held_out
+    assert train is not None
+    vocabulary = preflight.roles[trained_role(preflight.stage)].vocabulary
     if isinstance(config, TrainConfig):
-        fleet = Fleet(cast(config, preflight), workers, config.run, journal)
-        stage = PPO(config, preflight, fleet, journal)
-    else:
-        assert isinstance(config, SupervisedConfig)
-        fleet = Fleet(supervised.cast(config), workers, config.run, journal)
-        kind = supervised.Sft if isinstance(config, SftConfig) else supervised.RewardTraining
-        stage = kind(config, preflight, fleet, journal)
-    try:
-        await Runner(preflight, stage, fleet, journal, signals).run(checkpoint)
-        await fleet.close()
-    finally:
-        fleet.stop()
+        roles = Roles.of(config, fleet, vocabulary.fingerprint, preflight.max_prompt_tokens)
+        return PPO(config, roles, train, held_out, journal)
+    if isinstance(config, SftConfig):
+        codec = SupervisedCodec(vocabulary, config)
+        return Sft(config, sft_client(fleet, config), train, held_out, journal.timeline, codec)
+    assert isinstance(config, RmConfig)
+    return RewardTraining(
+        config, reward_model_client(fleet, config), train, held_out, journal.timeline
+    )
+
+
+def _resume_point(preflight: Preflight, folder: RunFolder) -> Checkpoint | None:
+    checkpoint = Checkpoints(folder.path).latest(
+        lambda damage: preflight.warnings.append(f"{damage}. Trying the checkpoint before it.")
+    )
+    if checkpoint:
+        preflight.compare(checkpoint.manifest)
+        _refuse(preflight)
+        keep_rows_per_step(checkpoint, folder, plain(preflight.config))
+    elif models := [
+        path for stage in STAGES if (path := folder.path / trained_role(stage)).exists()
+    ]:
+        raise InputError(
+            f"run.dir: {folder.path} holds a finished run, but no checkpoint to go on from, and "
+            f"starting over would overwrite it. Choose another folder, or remove {models[0]}."
+        )
+    return checkpoint
 
 
 def _finished(preflight: Preflight, folder: RunFolder, checkpoint: Checkpoint) -> str:

@@ -4,7 +4,6 @@
 """
 
 import json
-import sys
 import tempfile
 from pathlib import Path
 
@@ -108,4 +107,4 @@ def _record(name, folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         for name in RUNS:
-            _record(name, Path(sys.argv[1] if sys.argv[1:] else scratch, name))
+            _record(name, Path(scratch, name))

@@ -6,15 +6,20 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
+import pytest
 import yaml
 from safetensors.torch import load_file
 
+from orchestrator.cli import main
 from tests.tiny import tiny_model
 
 PARLEY = [sys.executable, "-m", "parley"]
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 PROMPTS = ["the cat", "a dog ran", "in the", "he said", "ab ab", "one", "the end is", "naïve 🙂"]
 RULES = """
 def letters(prompt, response, **columns):
@@ -124,8 +129,28 @@ class Run:
     def responses(self):
         return [(line["step"], line["prompt"], line["response"]) for line in self.lines("samples")]
 
+    def saved(self):
+        return sorted(int(path.name[5:]) for path in self.dir.glob("checkpoints/step-*"))
+
     def weights(self, folder="policy"):
         return load_file(self.dir / folder / "model.safetensors")
+
+
+class InProcess(Run):
+    """The same command in the test's own process, where a run takes a second or two."""
+
+    def finish(self, *overrides, status=0):
+        argv = ["parley", self.stage, str(self.config), "run.in_process=true", *overrides]
+        handlers = {number: signal.getsignal(number) for number in _STOPPING}
+        with self.log.open("w") as log, redirect_stdout(log), redirect_stderr(log):
+            try:
+                with patch.object(sys, "argv", argv), pytest.raises(SystemExit) as ended:
+                    main()
+            finally:
+                for number, handler in handlers.items():
+                    signal.signal(number, handler)
+        assert ended.value.code == status, self.output
+        return self
 
 
 def largest_difference(first, second):

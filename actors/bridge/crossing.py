@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from actors.bridge.codec import ContextOverflow
 from actors.errors import RunError
+from actors.types.trajectory import Dropped
 from actors.types.transcript import Transcript
 
 T = TypeVar("T")
@@ -16,10 +17,10 @@ def cross(
     encode: Callable[[Transcript], T],
     transcripts: Sequence[Transcript],
     on_overflow: str,
-) -> tuple[dict[int, T], float]:
-    """The encodings of the transcripts that fit, by index, and the seconds that each took."""
+) -> tuple[dict[int, T], dict[int, Dropped], float]:
+    """By index, the encodings of those that fit and the drops. Then the seconds that each took."""
     began = time.perf_counter()
-    encoded = {}
+    encoded, dropped = {}, {}
     for index, transcript in enumerate(transcripts):
         try:
             encoded[index] = encode(transcript)
@@ -28,4 +29,5 @@ def cross(
                 raise RunError(
                     f"{overflow}. To leave such samples out, set {role}.on_overflow=drop."
                 ) from None
-    return encoded, (time.perf_counter() - began) / max(len(transcripts), 1)
+            dropped[index] = Dropped(role, str(overflow))
+    return encoded, dropped, (time.perf_counter() - began) / max(len(transcripts), 1)

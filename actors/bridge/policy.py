@@ -1,6 +1,6 @@
 """The policy's side: prompts to ids, and sampled ids to a Transcript."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -37,11 +37,16 @@ class PolicyCodec(Codec):
         """What the policy is shown: at least one token, and at most `budget`."""
         return self._tokens(self._fit_prompt(prompt, tools, budget), join([]), reads=[])
 
-    def stops(self, action_ids: Sequence[int] | Ints) -> bool:
-        """Whether a stop string has appeared."""
-        if not self._stop_bytes:
-            return False
-        return self._find_stop(self._segmenter.spell(action_ids)) is not None
+    def stop_watcher(self) -> Callable[[Sequence[int]], bool]:
+        """For one response: takes its newest actions, and says whether they end a stop string."""
+        overlap, recent = max(map(len, self._stop_bytes), default=0), b""
+
+        def stops(action_ids: Sequence[int]) -> bool:
+            nonlocal recent
+            recent = recent[-overlap:] + self._segmenter.spell(action_ids)
+            return self._find_stop(recent) is not None
+
+        return stops if overlap else lambda _: False
 
     def transcript(
         self, row: Row, prompt_ids: Sequence[int] | Ints, action_ids: Sequence[int] | Ints

@@ -3,15 +3,16 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from numbers import Real
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 from actors.config import WorkersConfig
 from actors.errors import RunError
 from actors.rewards.columns import missing_columns
 from actors.settings import REQUIRED
+from actors.types.score import Score as Score
+from actors.types.score import as_number as as_number
 from actors.types.transcript import Row, Transcript
 
 # OmegaConf converts nothing inside a union, so `on_error: 0` needs int beside float.
@@ -56,40 +57,6 @@ class RewarderConfig(WorkersConfig):
     def _secrets(self) -> dict[str, str]:
         keys = (setting.name for setting in fields(self) if setting.name.endswith("_env"))
         return {key: getattr(self, key) for key in keys if getattr(self, key)}
-
-
-@dataclass(frozen=True, slots=True)
-class Score:
-    """What one rewarder made of one transcript."""
-
-    value: float | None = None
-    """None without an error means that the rewarder does not apply."""
-    error: str | None = None
-    """Why there is no value."""
-    overflow: bool = False
-    """The error is that the response does not fit, so `on_overflow` decides and not `on_error`."""
-    counts: Mapping[str, float] = field(default_factory=dict)
-    """Summed into the metrics. Keys that start with `logs/` are averaged instead."""
-
-    @classmethod
-    def of(cls, found: object, counts: Mapping[str, float] | None = None) -> Self:
-        """The score for what foreign code or a server gave, which may not be a number."""
-        counts = counts or {}
-        if (number := as_number(found)) is None:
-            return cls(error=f"the score is {found!r:.80}, not a finite number", counts=counts)
-        return cls(number, counts=counts)
-
-
-def as_number(found: Any) -> float | None:
-    """A finite number as a float, also out of a one-element list, array or tensor. Else None."""
-    if hasattr(found, "tolist"):
-        found = found.tolist()
-    if isinstance(found, list) and len(found) == 1:
-        return as_number(found[0])
-    try:
-        return float(found) if isinstance(found, Real) and math.isfinite(found) else None
-    except OverflowError:
-        return None
 
 
 def variable_name(variable: str) -> str:

@@ -13,7 +13,8 @@ from actors.rendezvous import World
 from actors.training.engine import weights_dtype
 from actors.training.losses import value_loss
 from actors.training.trainer import Trainer
-from actors.types.batches import CriticExample, Update, Values, Weighted
+from actors.types.batches import Update, Weighted
+from actors.types.trajectory import Dropped, Trajectory, Values
 
 
 class Critic(Trainer):
@@ -33,20 +34,22 @@ class Critic(Trainer):
         head = ["has a new value head, which this run trains"] if self.model.new_head else []
         return head + super().notes()
 
-    def values(self, transcripts: Sequence[Transcript]) -> list[Values]:
-        encoded, seconds = cross("critic", self.codec.encode, transcripts, self._on_overflow)
-        results = [Values(None, {"overflows": 1})] * len(transcripts)
+    def values(self, transcripts: Sequence[Transcript]) -> list[Values | Dropped]:
+        encoded, dropped, seconds = cross(
+            "critic", self.codec.encode, transcripts, self._on_overflow
+        )
+        found: dict[int, Values | Dropped] = dict(dropped)
         outputs = self.infer(list(encoded.values()), will_train=True)
         for (index, tokens), values in zip(encoded.items(), outputs, strict=True):
-            results[index] = Values(values, {**tokens.counts, "seconds": seconds})
-        return results
+            found[index] = Values(values, {**tokens.counts, "seconds": seconds})
+        return [found[index] for index in range(len(transcripts))]
 
-    def update(self, batch: Sequence[Weighted[CriticExample]], lr_scale: float) -> Update:
+    def update(self, batch: Sequence[Weighted[Trajectory]], lr_scale: float) -> Update:
         def loss(indices: list[int], values: Tensor) -> dict[str, Tensor]:
             examples = [batch[index].example for index in indices]
             lengths = [len(example.returns) for example in examples]
             weights = spread([batch[index].weight for index in indices], lengths, values)
-            old_values = flat((example.old_values for example in examples), values)
+            old_values = flat((example.values for example in examples), values)
             returns = flat((example.returns for example in examples), values)
             terms, clipped = value_loss(values, old_values, returns, self._clip)
             return {"loss": (weights * terms).sum(), "clip_fraction": (weights * clipped).sum()}

@@ -15,7 +15,8 @@ from actors.roles.reference import reference_logprobs
 from actors.training import losses
 from actors.training.engine import weights_dtype
 from actors.training.trainer import Trainer
-from actors.types.batches import PolicyExample, ReferenceLogprobs, Update, Weighted
+from actors.types.batches import Update, Weighted
+from actors.types.trajectory import Dropped, ReferenceLogprobs, Trajectory
 from actors.weight_sync.sender import WeightSender
 
 
@@ -55,14 +56,17 @@ class Policy(Trainer):
             moved = self.logprobs(transcripts)
         return [abs(first - second) for first, second in zip(plain, moved, strict=True)]
 
-    def reference_logprobs(self, transcripts: Sequence[Transcript]) -> list[ReferenceLogprobs]:
+    def reference_logprobs(
+        self, transcripts: Sequence[Transcript]
+    ) -> list[ReferenceLogprobs | Dropped]:
         """Play the reference too: without its adapters, this model is the initial policy."""
         with self.model.adapters_off():
             return reference_logprobs(self._reference_codec, self.infer, transcripts, "fail")
 
     def update(
-        self, batch: Sequence[Weighted[PolicyExample]], lr_scale: float, kl_coef: float
+        self, batch: Sequence[Weighted[Trajectory]], lr_scale: float, kl_coef: float, exact: bool
     ) -> Update:
+        """Unless the sampler was `exact`ly this policy, importance weights correct for it."""
         config = self._loss
 
         def loss(indices: list[int], output: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
@@ -76,11 +80,12 @@ class Policy(Trainer):
                 old = flat((example.old_logprobs for example in examples), logprobs)
 
             terms, clipped = losses.policy_loss(logprobs, old, advantages, config)
-            if examples[0].reference_logprobs is not None:
-                reference = flat((example.reference_logprobs for example in examples), logprobs)
+            references = [each.reference.logprobs for each in examples if each.reference]
+            if references and config.kl_estimator != "k1":  # k1 is in the advantages already.
+                reference = flat(references, logprobs)
                 terms = terms + kl_coef * losses.kl_loss(logprobs, reference, config.kl_estimator)
-            if examples[0].sampler_logprobs is not None:
-                sampler = flat((example.sampler_logprobs for example in examples), logprobs)
+            if not exact:
+                sampler = flat((example.logprobs for example in examples), logprobs)
                 cap = config.max_importance_weight
                 terms = terms * losses.importance_weights(old, sampler, cap)
             if config.entropy_coef:

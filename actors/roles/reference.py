@@ -11,7 +11,8 @@ from actors.models.batching import micro_batches
 from actors.models.loading import load_language_model
 from actors.models.offloading import Offloadable
 from actors.models.ragged import split
-from actors.types.batches import ReferenceLogprobs
+from actors.progress import report_progress
+from actors.types.trajectory import Dropped, ReferenceLogprobs
 
 
 class Reference(Offloadable):
@@ -30,7 +31,7 @@ class Reference(Offloadable):
         notes: list[str] = self.model.notes()
         return notes
 
-    def reference_logprobs(self, transcripts: Sequence[Transcript]) -> list[ReferenceLogprobs]:
+    def logprobs(self, transcripts: Sequence[Transcript]) -> list[ReferenceLogprobs | Dropped]:
         return reference_logprobs(self.codec, self._infer, transcripts, self.config.on_overflow)
 
     @torch.no_grad()
@@ -41,6 +42,7 @@ class Reference(Offloadable):
             logprobs, _ = self.model(batch)
             reads = [len(tokens.reads) for tokens in batch]
             outputs.update(zip(indices, split(logprobs, reads), strict=True))
+            report_progress()
         return [outputs[index] for index in range(len(sequences))]
 
 
@@ -49,10 +51,10 @@ def reference_logprobs(
     infer: Callable[[Sequence[Tokens]], list[Floats]],
     transcripts: Sequence[Transcript],
     on_overflow: str,
-) -> list[ReferenceLogprobs]:
-    encoded, seconds = cross("reference", codec.encode, transcripts, on_overflow)
-    results = [ReferenceLogprobs(None, None, {"overflows": 1})] * len(transcripts)
+) -> list[ReferenceLogprobs | Dropped]:
+    encoded, dropped, seconds = cross("reference", codec.encode, transcripts, on_overflow)
+    found: dict[int, ReferenceLogprobs | Dropped] = dict(dropped)
     outputs = infer([tokens for tokens, _ in encoded.values()])
     for (index, (tokens, spans)), logprobs in zip(encoded.items(), outputs, strict=True):
-        results[index] = ReferenceLogprobs(logprobs, spans, {**tokens.counts, "seconds": seconds})
-    return results
+        found[index] = ReferenceLogprobs(logprobs, spans, {**tokens.counts, "seconds": seconds})
+    return [found[index] for index in range(len(transcripts))]

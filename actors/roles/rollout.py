@@ -1,18 +1,20 @@
-"""The rollout role: prompts in, samples out, each tagged with the weights that made it."""
+"""The rollout role: requests in, trajectories out, each tagged with the weights that made it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from actors.bridge import PolicyCodec, Tokens, Vocabulary
+import numpy as np
+
+from actors.bridge import PolicyCodec, Vocabulary
 from actors.config import PolicyConfig, RolloutConfig
 from actors.errors import RunError
-from actors.rollout.engine import Completion, InferenceEngine, Job, engine_name
-from actors.types.batches import Request, Sample
+from actors.rollout.engine import Generation, InferenceEngine, engine_name
+from actors.types.trajectory import Request, Trajectory
 from actors.weight_sync.channel_info import ChannelInfo
 
-# Finished requests are handed on in about this many lots, so that scoring starts early but
-# still gets batches worth running.
-_LOTS = 4
+# The device waits while a call returns and the next one comes. So a call works for this many
+# seconds before it hands over what has ended, and for at most this many before it takes new work.
+SHORTEST_CALL, LONGEST_CALL = 0.1, 1.0
 
 
 class Rollout:
@@ -43,49 +45,40 @@ class Rollout:
 
     def receive(self, version: int) -> None:
         self.version = None
+        self.engine.abort()  # A run that goes back to a checkpoint leaves its requests behind.
         self.engine.receive(version)
         self.version = version
 
-    def generate(
-        self, requests: Sequence[Request], version: int, limit: int | None = None
-    ) -> Iterator[dict[int, list[Sample]]]:
-        """Yield the samples of finished requests, by the request's index. `limit` shortens them."""
+    def generate(self, requests: Sequence[Request], version: int) -> list[Trajectory]:
+        """Add the requests to those under way, and work a while. Returns whichever have ended."""
         if self.version != version:
             held = "no whole set" if self.version is None else f"version {self.version}"
             raise RunError(f"rollout: asked for weights version {version}, but it holds {held}.")
-        budget = self._max_prompt_tokens
-        prompts = [self.codec.encode_prompt(r.row.prompt, budget, r.row.tools) for r in requests]
-        owners = [index for index, request in enumerate(requests) for _ in request.seeds]
-        jobs = [Job(prompts[i].ids, seed) for i, r in enumerate(requests) for seed in r.seeds]
-        done: dict[int, list[Completion]] = {}
-        lot: dict[int, list[Sample]] = {}
-        most = self._max_new_tokens
-        for completions in self.engine.generate(jobs, min(limit or most, most)):
-            for completion in completions:
-                index = owners[completion.job]
-                done.setdefault(index, []).append(completion)
-                if len(done[index]) == len(requests[index].seeds):
-                    lot[index] = [
-                        self._sample(requests[index], prompts[index], each, version)
-                        for each in sorted(done.pop(index), key=lambda each: each.job)
-                    ]
-            if len(lot) * _LOTS >= len(requests):
-                yield lot
-                lot = {}
-        if lot:
-            yield lot
+        row, most = None, self._max_new_tokens
+        for request in requests:
+            if request.row is not row:  # The requests of a group come side by side.
+                row = request.row
+                prompt = self.codec.encode_prompt(row.prompt, self._max_prompt_tokens, row.tools)
+            limit = min(request.limit or most, most)
+            self.engine.add(Generation(request, prompt, limit, self.codec.stop_watcher()))
+        began, ended = time.monotonic(), list[Generation]()
+        while self.engine.busy:
+            ended += self.engine.step()
+            if time.monotonic() - began > (SHORTEST_CALL if ended else LONGEST_CALL):
+                break
+        return [self._trajectory(generation, version) for generation in ended]
 
-    def _sample(
-        self, request: Request, prompt: Tokens, completion: Completion, version: int
-    ) -> Sample:
-        began = time.perf_counter()
-        transcript = self.codec.transcript(request.row, prompt.ids, completion.action_ids)
+    def _trajectory(self, generation: Generation, version: int) -> Trajectory:
+        began, request, prompt = time.perf_counter(), generation.request, generation.prompt
+        transcript = self.codec.transcript(request.row, prompt.ids, generation.action_ids)
         counts = {
             "cut": prompt.counts.get("cut", 0),
             "noncanonical": not self.codec.round_trips(transcript),
             "seconds": time.perf_counter() - began,
         }
-        return Sample(transcript, completion.logprobs, version, counts)
+        logprobs = np.array(generation.logprobs, np.float32)
+        versions = np.full(len(logprobs), version, np.int32)
+        return Trajectory(request.key, transcript, logprobs, versions, {"policy": counts})
 
     def sleep(self) -> None:
         self.engine.sleep()

@@ -1,8 +1,9 @@
 """The two stages before PPO: imitating responses, and learning a reward from preferences."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
@@ -16,8 +17,21 @@ from actors.training.losses import preference_loss
 from actors.training.trainer import Trainer
 from actors.types.batches import Demonstration, Pair, Update, Weighted
 
+E = TypeVar("E")
+P = TypeVar("P")
 
-class SftTrainer(Trainer):
+
+class SupervisedTrainer(Trainer, ABC, Generic[E, P]):
+    """It trains on examples of type E, and predicts a P for each."""
+
+    @abstractmethod
+    def predict(self, examples: Sequence[E]) -> list[P]: ...
+
+    @abstractmethod
+    def update(self, batch: Sequence[Weighted[E]], lr_scale: float) -> Update: ...
+
+
+class SftTrainer(SupervisedTrainer[Demonstration, Floats]):
     def __init__(
         self, config: TrainerConfig, add_tokens: list[str], seed: int, world: World
     ) -> None:
@@ -52,7 +66,7 @@ class SftTrainer(Trainer):
         return self.codec.encode(example.row.prompt, example.response, example.row.tools)
 
 
-class RewardModelTrainer(Trainer):
+class RewardModelTrainer(SupervisedTrainer[Pair, tuple[float, float]]):
     def __init__(self, config: TrainerConfig, seed: int, world: World) -> None:
         self.codec = ScorerCodec(Vocabulary.load("model", config), config)
         dtype = weights_dtype(config)

@@ -1,30 +1,42 @@
 """What the rollout role needs from an inference engine."""
 
 import importlib.util
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
-from actors.bridge import Floats, Ints
 from actors.config import RolloutConfig
 from actors.models.placement import default_device
+from actors.types.trajectory import Request
+from actors.types.transcript import Tokens
 from actors.weight_sync.channel_info import ChannelInfo
 
 
-class Job(NamedTuple):
-    prompt_ids: Ints
-    seed: int
+@dataclass
+class Generation:
+    """One response, while an engine writes it."""
 
-
-class Completion(NamedTuple):
-    job: int
-    """Its index among the jobs."""
-    action_ids: Ints
-    logprobs: Floats
+    request: Request
+    prompt: Tokens
+    max_new_tokens: int
+    stops: Callable[[Sequence[int]], bool]
+    """Takes the newest actions, and says whether they end a stop string."""
+    action_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
 
 
 class InferenceEngine(Protocol):
-    def generate(self, jobs: Sequence[Job], max_new_tokens: int) -> Iterator[list[Completion]]:
-        """Yield completions as they finish."""
+    @property
+    def busy(self) -> bool:
+        """It holds generations that have not ended."""
+
+    def add(self, generation: Generation) -> None: ...
+
+    def step(self) -> list[Generation]:
+        """Do the smallest piece of work. Returns the generations that it ended."""
+
+    def abort(self) -> None:
+        """Forget every generation."""
 
     def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
         """Join a channel, as that member, from each of the engine's devices."""

@@ -1,6 +1,6 @@
 """Sampling with transformers, where vLLM is not installed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from actors.models.loading import load_language_model
 from actors.models.lora import plain_tensors
 from actors.models.offloading import Offloadable
 from actors.models.placement import default_device
-from actors.rollout.engine import Completion, Job
+from actors.progress import report_progress
+from actors.rollout.engine import Generation
 from actors.weight_sync.channel_info import ChannelInfo, SyncFailed
 from actors.weight_sync.receiver import WeightReceiver
 
@@ -26,6 +27,7 @@ class TransformersEngine(Offloadable):
         self._codec = codec
         self._vocab_size = vocab_size
         self._receiver = WeightReceiver()
+        self._waiting: list[Generation] = []
         frozen = FrozenConfig(
             model=policy.model,
             revision=policy.revision,
@@ -49,52 +51,54 @@ class TransformersEngine(Offloadable):
         if waiting:
             raise SyncFailed(f"{len(waiting)} tensors never came, such as {min(waiting)}")
 
-    def generate(self, jobs: Sequence[Job], max_new_tokens: int) -> Iterator[list[Completion]]:
-        waiting = sorted(range(len(jobs)), key=lambda index: -len(jobs[index].prompt_ids))
-        fixed = self.model.fixed_rope_length
-        while waiting:
-            width = len(jobs[waiting[0]].prompt_ids)
-            count = max(self._config.micro_batch_tokens // (width + max_new_tokens), 1)
-            if fixed and width + max_new_tokens > fixed:
-                count = 1  # The longest row would choose the RoPE of all.
-            batch, waiting = waiting[:count], waiting[count:]
-            ids = torch.zeros(len(batch), width, dtype=torch.long)
-            mask = torch.zeros_like(ids)
-            for row, index in enumerate(batch):
-                prompt = jobs[index].prompt_ids
-                ids[row, width - len(prompt) :] = torch.tensor(prompt)
-                mask[row, width - len(prompt) :] = 1
-            seeds = [jobs[index].seed for index in batch]
-            sampler = _Sampler(self._config, self._codec, self._vocab_size, seeds)
-            self.model.pretrained.generate(
-                input_ids=ids.to(default_device()),
-                attention_mask=mask.to(default_device()),
-                max_new_tokens=max_new_tokens,
-                logits_processor=[sampler.choose],
-                stopping_criteria=[sampler.finished],
-                use_cache=True,
-            )
-            yield [
-                Completion(index, np.array(actions, np.int32), np.array(logprobs, np.float32))
-                for index, actions, logprobs in zip(
-                    batch, sampler.actions, sampler.logprobs, strict=True
-                )
-            ]
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, generation: Generation) -> None:
+        self._waiting.append(generation)
+
+    def abort(self) -> None:
+        self._waiting = []
+
+    def step(self) -> list[Generation]:
+        """One whole batch, since transformers' `generate` takes no row in or out on the way."""
+        waiting = sorted(self._waiting, key=lambda each: -len(each.prompt.ids))
+        width, longest = len(waiting[0].prompt.ids), max(each.max_new_tokens for each in waiting)
+        count = max(self._config.micro_batch_tokens // (width + longest), 1)
+        if (fixed := self.model.fixed_rope_length) and width + longest > fixed:
+            count = 1  # The longest row would choose the RoPE of all.
+        batch, self._waiting = waiting[:count], waiting[count:]
+        ids = torch.zeros(len(batch), width, dtype=torch.long)
+        mask = torch.zeros_like(ids)
+        for row, generation in enumerate(batch):
+            prompt = generation.prompt.ids
+            ids[row, width - len(prompt) :] = torch.tensor(prompt)
+            mask[row, width - len(prompt) :] = 1
+        sampler = _Sampler(self._config, self._codec.stop_ids, self._vocab_size, batch)
+        self.model.pretrained.generate(
+            input_ids=ids.to(default_device()),
+            attention_mask=mask.to(default_device()),
+            max_new_tokens=longest,
+            logits_processor=[sampler.choose],
+            stopping_criteria=[sampler.finished],
+            use_cache=True,
+        )
+        return batch
 
 
 class _Sampler:
     """Draws each row's tokens from its own seed, so that its neighbours make no difference."""
 
     def __init__(
-        self, config: RolloutConfig, codec: PolicyCodec, vocab_size: int, seeds: Sequence[int]
+        self, config: RolloutConfig, stop_ids: list[int], vocab_size: int, rows: list[Generation]
     ) -> None:
         self._config = config
-        self._codec = codec
+        self._stop_ids = stop_ids
         self._vocab_size = vocab_size
-        self._randoms = [np.random.default_rng(seed) for seed in seeds]
-        self._done = [False] * len(seeds)
-        self.actions: list[list[int]] = [[] for _ in seeds]
-        self.logprobs: list[list[float]] = [[] for _ in seeds]
+        self._rows = rows
+        self._randoms = [np.random.default_rng(row.request.seed) for row in rows]
+        self._done = [False] * len(rows)
 
     def choose(self, _ids: Tensor, logits: Tensor) -> Tensor:
         """[rows, vocabulary] Logits that leave greedy decoding one choice: the sampled token."""
@@ -108,13 +112,13 @@ class _Sampler:
         draws = edges.new_tensor([[random.random()] for random in self._randoms])
         chosen = torch.searchsorted(edges, draws * edges[:, -1:], right=True)
         picks = zip(chosen[:, 0].tolist(), logprobs.gather(1, chosen)[:, 0].tolist(), strict=True)
-        for row, (action, logprob) in enumerate(picks):
-            if not self._done[row]:
-                self.actions[row].append(action)
-                self.logprobs[row].append(logprob)
-                self._done[row] = action in self._codec.stop_ids or self._codec.stops(
-                    np.array(self.actions[row], np.int32)
-                )
+        for index, (row, (action, logprob)) in enumerate(zip(self._rows, picks, strict=True)):
+            if not self._done[index]:
+                row.action_ids.append(action)
+                row.logprobs.append(logprob)
+                full = len(row.action_ids) == row.max_new_tokens
+                self._done[index] = full or action in self._stop_ids or row.stops([action])
+        report_progress()
         return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 
     def finished(self, ids: Tensor, _logits: Tensor, **_: object) -> Tensor:

@@ -2,19 +2,18 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from actors.bridge import PolicyCodec
 from actors.config import PolicyConfig, RolloutConfig
 from actors.hub.source import ModelSource
 from actors.models.placement import default_device, resolve_dtype
-from actors.rollout.engine import Completion, Job
+from actors.rollout.engine import Generation
 from actors.weight_sync.channel_info import ChannelInfo, SyncFailed
 
 ENVIRONMENT = {
@@ -88,7 +87,8 @@ class VllmEngine:
             torch.compiler.set_stance("force_eager")
         self._can_sleep = arguments.get("enable_sleep_mode", False)
         self._sleeping: set[str] = set()
-        self._calls = itertools.count()
+        self._names = itertools.count()
+        self._running: dict[str, Generation] = {}
         self._llm = LLM(**arguments)
         self._llm.collective_rpc("shape_logits", args=(vocab_size, config.temperature))
 
@@ -105,42 +105,46 @@ class VllmEngine:
         if failure := next(filter(None, self._llm.collective_rpc("sync_failure")), None):
             raise SyncFailed(failure)
 
-    def generate(self, jobs: Sequence[Job], max_new_tokens: int) -> Iterator[list[Completion]]:
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    def add(self, generation: Generation) -> None:
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
-        engine, call = self._llm.llm_engine, next(self._calls)
-        watching = bool(self._codec.stop_strings)
-        for index, job in enumerate(jobs):
-            settings = SamplingParams(
-                seed=job.seed,
-                temperature=1.0,  # See Extension.shape_logits.
-                top_p=self._config.top_p,
-                max_tokens=max_new_tokens,
-                ignore_eos=True,
-                stop_token_ids=list(self._codec.stop_ids),
-                logprobs=0,
-                detokenize=False,
-                output_kind=RequestOutputKind["CUMULATIVE" if watching else "FINAL_ONLY"],
-            )
-            prompt = {"prompt_token_ids": job.prompt_ids.tolist()}
-            engine.add_request(f"{call}/{index}", prompt, settings)
-        while engine.has_unfinished_requests():
-            completions = []
-            for output in engine.step():
-                owner, index = map(int, output.request_id.split("/"))
-                result = output.outputs[0]
-                actions = np.array(result.token_ids, np.int32)
-                if not output.finished:
-                    if not self._codec.stops(actions):
-                        continue
-                    engine.abort_request([output.request_id])
-                if owner == call:
-                    steps = zip(result.token_ids, result.logprobs, strict=True)
-                    logprobs = [options[action].logprob for action, options in steps]
-                    completions.append(Completion(index, actions, np.array(logprobs, np.float32)))
-            if completions:
-                yield completions
+        settings = SamplingParams(
+            seed=generation.request.seed,
+            temperature=1.0,  # See Extension.shape_logits.
+            top_p=self._config.top_p,
+            max_tokens=generation.max_new_tokens,
+            ignore_eos=True,
+            stop_token_ids=list(self._codec.stop_ids),
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind["DELTA" if self._codec.stop_strings else "FINAL_ONLY"],
+        )
+        name, prompt = str(next(self._names)), generation.prompt.ids.tolist()
+        self._llm.llm_engine.add_request(name, {"prompt_token_ids": prompt}, settings)
+        self._running[name] = generation
+
+    def abort(self) -> None:
+        self._llm.llm_engine.abort_request(list(self._running))
+        self._running = {}
+
+    def step(self) -> list[Generation]:
+        engine, ended = self._llm.llm_engine, []
+        for output in engine.step():
+            generation, new = self._running[output.request_id], output.outputs[0]
+            generation.action_ids += new.token_ids
+            steps = zip(new.token_ids, new.logprobs, strict=True)
+            generation.logprobs += [options[action].logprob for action, options in steps]
+            if not output.finished:
+                if not generation.stops(new.token_ids):
+                    continue
+                engine.abort_request([output.request_id])
+            ended.append(self._running.pop(output.request_id))
+        return ended
 
     def sleep(self) -> None:
         if self._can_sleep and "weights" not in self._sleeping:

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from actors.checksums import file_checksum
+from actors.progress import report_progress
 
 
 def write(folder: Path, rank: int, parts: Mapping[str, dict[str, Tensor]]) -> dict[str, str]:
@@ -56,6 +57,7 @@ class Part(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         file, saved = self._files[name]
         tensor: Tensor = file.get_tensor(saved)
+        report_progress()
         return tensor
 
     def __iter__(self) -> Iterator[str]:

@@ -16,6 +16,7 @@ from actors.errors import InputError, RunError
 from actors.models.batching import micro_batches
 from actors.models.placement import resolve_dtype
 from actors.models.ragged import split
+from actors.progress import report_progress
 from actors.rendezvous import World
 from actors.training import shards
 from actors.training.engine import MOMENTS, NonFiniteGradient, TrainingEngine, runs_here
@@ -43,6 +44,8 @@ class Trainer:
         self.role = role
         self.model = model
         self.config = config
+        self.updates = 0
+        """Optimizer steps since it started or loaded a checkpoint."""
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._shapes = {name: p.shape for name, p in self._trained.items()}  # Before sharding.
         self.engine = TrainingEngine(
@@ -85,7 +88,7 @@ class Trainer:
     def optimize(
         self, examples: Sequence[Sequence[Tokens]], loss: Loss, lr_scale: float, **options: Any
     ) -> Update:
-        """Take one optimizer step. The sequences of an example share a micro-batch."""
+        """One optimizer step, by gradient accumulation. An example is not split over passes."""
         sums: defaultdict[str, float] = defaultdict(float)
         outputs: dict[int, Floats] = {}
         for indices, batch in self._lockstep(examples):
@@ -109,6 +112,7 @@ class Trainer:
                 f"{self.role}: the gradient is not finite, so the update was refused. "
                 f"Lower {self.role}.lr, or clip the rewards."
             ) from None
+        self.updates += 1
         return Update(dict(sums), grad_norm, [outputs[index] for index in range(len(examples))])
 
     def _lockstep(
@@ -120,6 +124,7 @@ class Trainer:
         count = self.engine.most(len(plan))
         for indices in plan + [[]] * (count - len(plan)):
             yield indices, [tokens for index in indices for tokens in examples[index]] or _FILLER
+            report_progress()
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Copy the state, start writing it in the background, and return what is not a tensor."""
@@ -131,6 +136,7 @@ class Trainer:
                 whole = self.engine.read(parameter, kind)
                 if index % world.size == world.rank:
                     parts[kind or "weights"][name] = whole.to("cpu", copy=True).contiguous()
+            report_progress()
         self._saving = self._writer.submit(shards.write, folder, world.rank, parts)
         return counters | {"dtype": self.precision()}
 
@@ -144,7 +150,7 @@ class Trainer:
         return self._saving.result()
 
     def load(self, folder: Path, counters: dict[str, Any]) -> None:
-        self._kept = {}
+        self._kept, self.updates = {}, 0
         weights = shards.Part(folder, "weights", self.model.current_name)
         if odd := weights.mismatches(self._shapes):
             raise InputError(

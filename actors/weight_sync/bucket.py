@@ -6,6 +6,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
+from actors.progress import report_progress
 from actors.weight_sync.channel_info import SyncFailed
 
 Named = tuple[str, Tensor]
@@ -26,6 +27,7 @@ def fill(tensors: Iterable[Named], limit: int) -> Iterator[list[Named]]:
     for name, tensor in tensors:
         if bucket and size + tensor.nbytes > limit:
             yield bucket
+            report_progress()
             bucket, size = [], 0
         bucket.append((name, tensor))
         size += tensor.nbytes
@@ -46,6 +48,7 @@ def pack(bucket: list[Named]) -> tuple[Label, Tensor]:
 def unpack(label: Label, data: Tensor) -> list[Named]:
     if _checksum(data) != label["checksum"]:
         raise SyncFailed(f"the bucket that holds {label['tensors'][0][0]} failed its checksum")
+    report_progress()
     bucket, start = [], 0
     for name, dtype_name, shape in label["tensors"]:
         dtype = getattr(torch, dtype_name)

@@ -5,20 +5,27 @@ though the two processes know the GPU by different ones. So this uses the calls 
 """
 
 import pickle
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from actors.models.placement import default_device
 
+_OWN: WeakValueDictionary[bytes, Tensor] = WeakValueDictionary()
+"""By handle. CUDA refuses to open a handle in the process that made it."""
+
 
 def share(window: Tensor) -> bytes:
     storage = window.untyped_storage()
     handle = storage._share_cuda_()[1:] if window.is_cuda else storage._share_filename_cpu_()
-    return pickle.dumps(handle)
+    _OWN[pickled := pickle.dumps(handle)] = window
+    return pickled
 
 
 def attach(handle: bytes) -> Tensor:
+    if (own := _OWN.get(handle)) is not None:
+        return own
     device = default_device()
     if device.type == "cuda":
         storage = torch.UntypedStorage._new_shared_cuda(device.index, *pickle.loads(handle))

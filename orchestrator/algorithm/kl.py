@@ -1,16 +1,27 @@
 """The KL penalty: its place in the reward, the control of its weight, and the budget."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from actors.bridge import Floats
+from actors.types.trajectory import Trajectory
+from actors.types.transcript import Floats
 from orchestrator.config.algorithm import AlgorithmConfig
 
 
-def token_rewards(reward: float, log_ratios: Floats, kl_coef: float) -> Floats:
+def token_rewards(trajectory: Trajectory, kl_coef: float) -> Floats:
     """[actions] Each action pays for its own log-ratio, and the last one earns the reward."""
-    rewards = log_ratios * np.float32(-kl_coef)
-    rewards[-1] += reward
+    old = trajectory.old_logprobs
+    rewards = trajectory.log_ratios(trajectory.logprobs if old is None else old)
+    rewards *= np.float32(-kl_coef)
+    rewards[-1] += trajectory.reward
     return rewards
+
+
+def mean_kl(batch: Sequence[Trajectory], logprobs: Sequence[Floats]) -> float:
+    """The mean over samples of the summed log-ratio, with these log-probs as the policy's."""
+    pairs = zip(batch, logprobs, strict=True)
+    return float(np.mean([each.log_ratios(own).sum() for each, own in pairs]))
 
 
 def adapted(kl_coef: float, kl: float, samples: int, config: AlgorithmConfig) -> float:
@@ -22,7 +33,7 @@ def adapted(kl_coef: float, kl: float, samples: int, config: AlgorithmConfig) ->
 
 
 def overspent(kl: float, config: AlgorithmConfig) -> str | None:
-    """Why a run ends at this KL, if it does."""
+    """Early stopping: why a run ends at this KL, if it does."""
     budget = config.kl_budget
     if budget and kl > budget:
         return f"The KL reached {kl:.3g}. Raise algorithm.kl_budget ({budget:g}) to go on."

@@ -1,16 +1,19 @@
-"""Dealing a step's samples into minibatches, and weighting their losses."""
+"""Splitting a step's samples into minibatches, and weighting their losses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from orchestrator.config.algorithm import AlgorithmConfig
 
+Minibatch = Mapping[int, float]
+"""The weight of every token of each of its samples, by the sample's index."""
+
 
 def split(
     lengths: Sequence[int], config: AlgorithmConfig, random: np.random.Generator
-) -> Iterator[dict[int, float]]:
-    """Each minibatch of each epoch, as the weight of every sample's tokens by its index."""
+) -> Iterator[Minibatch]:
+    """Each minibatch of each epoch."""
     for _ in range(config.epochs):
         order = random.permutation(len(lengths))
         for part in np.array_split(order, min(config.minibatches, len(lengths))):

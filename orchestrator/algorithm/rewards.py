@@ -12,6 +12,7 @@ from actors.errors import RunError
 from actors.rewards import Fallback, RewarderConfig, Score
 from actors.rewards.columns import column
 from actors.rewards.rewarder import scoring_error
+from actors.types.trajectory import Dropped, Trajectory
 from actors.types.transcript import Row, Transcript
 
 
@@ -21,6 +22,8 @@ class Rewards:
     """[samples] The weighted sum of the parts, less any penalty. None: the sample is dropped."""
     parts: list[dict[str, float | None]]
     """[samples] Each score, normalised and clipped but not weighted. None: there is none."""
+    dropped: list[tuple[Dropped, ...]]
+    """[samples] By whom, and why."""
     metrics: dict[str, float]
 
 
@@ -88,7 +91,24 @@ class RewardMix:
             None if None in stated.values() else self._total(transcript, part)
             for transcript, part, stated in zip(transcripts, parts, fallbacks, strict=True)
         ]
-        return Rewards(total, parts, _metrics(total, checked))
+        dropped = [
+            tuple(
+                Dropped(f"rewards.{name}", str(checked[name][i].error))
+                for name, number in stated.items()
+                if number is None
+            )
+            for i, stated in enumerate(fallbacks)
+        ]
+        return Rewards(total, parts, dropped, _metrics(total, checked))
+
+    def reward(self, batch: Sequence[Trajectory]) -> tuple[list[Trajectory], Rewards]:
+        """`combine`, with each trajectory given its reward or its drops."""
+        scores = {name: [each.scores[name] for each in batch] for name in self.configs}
+        rewards = self.combine([each.transcript for each in batch], scores)
+        return [
+            replace(each, reward=total or 0.0, dropped=each.dropped + dropped)
+            for each, total, dropped in zip(batch, rewards.total, rewards.dropped, strict=True)
+        ], rewards
 
     def without_statistics(self) -> "RewardMix":
         """On one scale for the whole run, so that evaluations can be compared."""

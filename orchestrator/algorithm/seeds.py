@@ -1,8 +1,12 @@
 """Randomness as a function of the run's seed, so that layout and resuming do not change it."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
+
+from actors.types.trajectory import Key, Request
+from actors.types.transcript import Row
 
 
 class Purpose(IntEnum):
@@ -13,3 +17,13 @@ class Purpose(IntEnum):
 
 def generator(seed: int, purpose: Purpose, step: int) -> np.random.Generator:
     return np.random.default_rng([seed, purpose, step])
+
+
+def requests(rows: Sequence[Row], each: int, seed: int, step: int) -> list[list[Request]]:
+    """One group for each row. Step 0 is for evaluation, whose seeds are none of training's."""
+    random = generator(seed, Purpose.SAMPLING if step else Purpose.EVALUATION, step)
+    drawn = random.integers(2**62, size=(len(rows), each)).tolist()
+    return [
+        [Request(Key(step, group, sample), row, own) for sample, own in enumerate(drawn[group])]
+        for group, row in enumerate(rows)
+    ]

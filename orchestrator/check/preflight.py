@@ -6,8 +6,6 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from actors.bridge import Vocabulary
 from actors.config import ModelConfig, TrainerConfig
 from actors.dry_load import parameter_count
@@ -87,14 +85,6 @@ class Preflight:
     @property
     def stage(self) -> str:
         return next(name for name, schema in STAGES.items() if isinstance(self.config, schema))
-
-    def evaluation_basis(self) -> str:
-        """A digest of the held-out rows, and of the weights that their scores are summed by."""
-        assert self.held_out is not None
-        rewards = self.config.rewards if isinstance(self.config, TrainConfig) else {}
-        weights = sorted((name, float(rewarder.weight)) for name, rewarder in rewards.items())
-        rows = min(self.config.eval.rows, len(self.held_out))
-        return xxhash.xxh3_64_hexdigest(repr((self.held_out.digest(), rows, weights)).encode())
 
     def provenance(self) -> dict[str, Any]:
         """The part of a checkpoint's manifest that says what was trained, and on what."""

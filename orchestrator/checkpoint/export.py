@@ -71,7 +71,7 @@ def _choose(checkpoints: Checkpoints, step: int | None, best: bool) -> Checkpoin
             raise InputError(f"{checkpoints.path} holds no checkpoint. Is this a run folder?")
         if not best:
             return latest
-        found = latest.manifest["best"] and Best(**latest.manifest["best"])
+        found = latest.manifest["best"] and Best.from_json(latest.manifest["best"])
         if not found or found.step is None:
             raise InputError(
                 "--best: no step of this run was evaluated. See data.eval and eval.every."

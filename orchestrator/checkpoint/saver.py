@@ -2,22 +2,24 @@
 
 import asyncio
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from actors.errors import RunError
 from orchestrator.checkpoint.store import Checkpoints
-from orchestrator.cluster.trainers import Rollback, TrainerGroup
+from orchestrator.clients.trainer import TrainerClient
+from orchestrator.cluster.trainers import Rollback
 
 
 class Saver:
     def __init__(
-        self, checkpoints: Checkpoints, trainers: Mapping[str, TrainerGroup], keep: int
+        self, checkpoints: Checkpoints, trainers: Sequence[TrainerClient[Any, Any]], keep: int
     ) -> None:
+        self.saved: int | None = None
+        """The step of the newest checkpoint that is whole."""
         self._checkpoints = checkpoints
-        self._trainers = trainers
+        self._trainers = {trainer.group.name: trainer for trainer in trainers}
         self._keep = keep
         self._committing: asyncio.Task[None] | None = None
 
@@ -25,9 +27,7 @@ class Saver:
         """Returns once the trainers hold copies. Writing and committing go on in the background."""
         await self.settle()
         partial = self._checkpoints.begin(manifest["step"])
-        counters = {
-            name: await group.save(partial / name) for name, group in self._trainers.items()
-        }
+        counters = {name: await each.save(partial / name) for name, each in self._trainers.items()}
         manifest = manifest | {"trainers": counters}
         self._committing = asyncio.create_task(self._commit(partial, manifest, state))
 
@@ -37,30 +37,26 @@ class Saver:
             committing, self._committing = self._committing, None
             await committing
 
-    async def salvage(self) -> None:
-        """After a failure: commit the last checkpoint if all its writers lived to finish."""
-        with suppress(Rollback):
-            await self.settle()
-
     async def _commit(
         self, partial: Path, manifest: dict[str, Any], state: Mapping[str, Any]
     ) -> None:
+        step, best = manifest["step"], manifest["best"] and manifest["best"]["step"]
         try:
             files: dict[str, str] = {}
-            for name, group in self._trainers.items():
-                while (written := await group.saved()) is None:
+            for name, trainer in self._trainers.items():
+                while (written := await trainer.saved()) is None:
                     await asyncio.sleep(0.1)
                 files |= {f"{name}/{file}": checksum for file, checksum in written.items()}
-            await asyncio.to_thread(self._finish, partial, manifest | {"files": files}, state)
+            await asyncio.to_thread(
+                self._checkpoints.commit, partial, manifest | {"files": files}, state
+            )
         except Rollback:
             raise
         except (RunError, OSError) as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise RunError(
-                f"the checkpoint of step {manifest['step']} was not saved: {error}. Earlier ones "
+                f"the checkpoint of step {step} was not saved: {error}. Earlier ones "
                 "are intact. Make room, and run the same command again."
             ) from None
-
-    def _finish(self, partial: Path, manifest: dict[str, Any], state: Mapping[str, Any]) -> None:
-        self._checkpoints.commit(partial, manifest, state)
-        self._checkpoints.prune(self._keep, manifest["best"] and manifest["best"]["step"])
+        self.saved = step
+        await asyncio.to_thread(self._checkpoints.prune, self._keep, best)

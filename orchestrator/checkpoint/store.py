@@ -103,6 +103,13 @@ class Checkpoints:
         partial.rename(self.folder(manifest["step"]))
         _sync(self.path)
 
+    def amend(self, step: int, **changes: Any) -> None:
+        """Change a manifest, as a whole or not at all."""
+        path = self.folder(step) / "manifest.json"
+        amended = json.dumps(json.loads(path.read_bytes()) | changes, indent=1) + "\n"
+        _write(partial := path.with_suffix(".partial"), amended)
+        partial.replace(path)
+
     def prune(self, keep: int, best: int | None) -> None:
         for step in self.steps()[:-keep]:
             if step != best:

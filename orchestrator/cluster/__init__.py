@@ -1,4 +1,4 @@
-"""Ray: starting it, placing roles on it, and keeping their workers alive.
+"""Placing roles, keeping their workers alive, and sharing devices: on Ray, or in this process.
 
-Ray reads its settings when it is imported, so `connect` must run before the modules that do.
+Ray reads its settings when it is imported, so `connect` must run before the `ray_` modules load.
 """

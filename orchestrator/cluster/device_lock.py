@@ -1,4 +1,4 @@
-"""Roles that share cores or GPUs work one at a time."""
+"""Colocated roles, which share cores or GPUs, work one at a time, in the order that they ask."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,25 +6,25 @@ from contextlib import asynccontextmanager
 from typing import Protocol
 
 
-class Tenant(Protocol):
+class Holder(Protocol):
     async def sleep(self) -> None: ...
 
     async def wake(self) -> None: ...
 
 
-class Turn:
-    def __init__(self, evicts: bool = False) -> None:
-        """With `evicts`, only the role whose turn it is may hold memory on the device."""
-        self.evicts = evicts
+class DeviceLock:
+    def __init__(self, offloads: bool = False) -> None:
+        """If it `offloads`, only the last role to hold it has memory on the device."""
+        self.offloads = offloads
         self._lock = asyncio.Lock()
-        self._resident: Tenant | None = None
+        self._resident: Holder | None = None
 
     @asynccontextmanager
-    async def taken_by(self, tenant: Tenant) -> AsyncIterator[None]:
+    async def held_by(self, holder: Holder) -> AsyncIterator[None]:
         async with self._lock:
-            if self.evicts and self._resident is not tenant:
+            if self.offloads and self._resident is not holder:
                 if self._resident:
                     await self._resident.sleep()
-                self._resident = tenant
-                await tenant.wake()
+                self._resident = holder
+                await holder.wake()
             yield

@@ -1,52 +1,59 @@
 """All the groups of a run."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from actors.config import TrainerConfig
+from actors.config import WorkersConfig
 from actors.errors import InputError, RunError
-from orchestrator.cluster.device_lock import Turn
-from orchestrator.cluster.group import Group, Role, Site
-from orchestrator.cluster.placement import Placement
-from orchestrator.cluster.replicas import FrozenGroup
+from orchestrator.cluster.device_lock import DeviceLock
+from orchestrator.cluster.group import Build, Site, WorkerGroup
+from orchestrator.cluster.replicas import ReplicaGroup
 from orchestrator.cluster.tasks import together
 from orchestrator.cluster.trainers import TrainerGroup
 from orchestrator.cluster.worker import WorkerLost
-from orchestrator.config.schema import RunConfig
-from orchestrator.telemetry.journal import Journal
+from orchestrator.plan.placement import colocation_of
 
+R = TypeVar("R")
 _MOST_WORKERS = 1024
 _CLOSING = 10.0  # Seconds
 
 
 class Fleet:
-    def __init__(
-        self, roles: Sequence[Role], sizes: Mapping[str, int], run: RunConfig, journal: Journal
-    ) -> None:
-        self.placement = Placement({role.name: role.config for role in roles}, run.wait_for_nodes)
-        self.trainers: dict[str, TrainerGroup] = {}
-        self.frozen: dict[str, FrozenGroup] = {}
-        site = Site(self.placement, journal, run.max_retries)
-        turns: dict[str, Turn] = {}
-        for role in roles:
-            pool = self.placement.pool(role.name)
-            need = pool.needs[role.name]
-            if not need.computes:
-                turn = Turn()
-            elif need.gpus or need.cpus:
-                turn = turns.setdefault(pool.name, Turn(evicts=pool.shares_gpus))
-            else:
-                turn = turns.setdefault("unreserved cores", Turn())
-            if isinstance(role.config, TrainerConfig):
-                self.trainers[role.name] = TrainerGroup(role, sizes[role.name], site, turn)
-            else:
-                self.frozen[role.name] = FrozenGroup(role, sizes[role.name], site, turn)
+    def __init__(self, site: Site, sizes: Mapping[str, int]) -> None:
+        """`sizes` overrule the configs' `workers`."""
+        self.cluster = site.cluster
+        self.max_retries = site.max_retries
+        self.trainers: dict[str, TrainerGroup[Any]] = {}
+        self.replicas: dict[str, ReplicaGroup[Any]] = {}
+        self._site = site
+        self._initial_sizes = sizes
+        self._devices: dict[str, DeviceLock] = {}
+
+    def add_trainer(self, name: str, config: WorkersConfig, build: Build[R]) -> TrainerGroup[R]:
+        config = replace(config, workers=self._initial_sizes[name])
+        self.trainers[name] = TrainerGroup(name, config, build, self._site, self._device(name))
+        return self.trainers[name]
+
+    def add_replicas(self, name: str, config: WorkersConfig, build: Build[R]) -> ReplicaGroup[R]:
+        config = replace(config, workers=self._initial_sizes[name])
+        self.replicas[name] = ReplicaGroup(name, config, build, self._site, self._device(name))
+        return self.replicas[name]
+
+    def _device(self, role: str) -> DeviceLock:
+        colocation = colocation_of(role, self.cluster.colocations)
+        need = colocation.needs[role]
+        if not need.computes:
+            return DeviceLock()
+        if need.gpus or need.cpus:
+            return self._devices.setdefault(colocation.name, DeviceLock(colocation.shares_gpus))
+        return self._devices.setdefault("unreserved cores", DeviceLock())
 
     @property
-    def groups(self) -> Mapping[str, Group]:
-        return {**self.frozen, **self.trainers}
+    def groups(self) -> Mapping[str, WorkerGroup[Any]]:
+        return {**self.replicas, **self.trainers}
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -63,7 +70,7 @@ class Fleet:
         return self.sizes | dict(wanted)
 
     async def start(self) -> None:
-        await self.placement.reserve(self.sizes)
+        await self.cluster.reserve(self.sizes)
         try:
             await together(group.start() for group in self.groups.values())
         except WorkerLost as loss:
@@ -71,11 +78,14 @@ class Fleet:
 
     async def close(self) -> None:
         """Let roles release what they hold. The run is saved, so a failure costs nothing."""
-        workers = (worker for group in self.frozen.values() for worker in group.workers)
-        closing = (worker.ask("close", timeout=_CLOSING) for worker in workers)
-        await asyncio.gather(*closing, return_exceptions=True)
+        workers = (worker for group in self.replicas.values() for worker in group.workers)
+        closing = (
+            worker.ask(lambda host: host.hook("close")) for worker in workers if worker.ready
+        )
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), _CLOSING)
 
     def stop(self) -> None:
         for group in self.groups.values():
             group.stop()
-        self.placement.trim(dict.fromkeys(self.groups, 0))
+        self.cluster.trim(dict.fromkeys(self.groups, 0))

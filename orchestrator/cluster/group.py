@@ -2,61 +2,71 @@
 
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
 
 from actors.config import WorkersConfig
 from actors.errors import RunError
-from orchestrator.cluster.connect import worker_environment
-from orchestrator.cluster.device_lock import Turn
-from orchestrator.cluster.placement import Placement
+from actors.rendezvous import World
+from orchestrator.cluster.device_lock import DeviceLock
 from orchestrator.cluster.tasks import together
-from orchestrator.cluster.worker import Worker, WorkerLost
-from orchestrator.telemetry.journal import Journal
+from orchestrator.cluster.worker import Cluster, Process, Worker, WorkerLost
+from orchestrator.plan.placement import colocation_of
 
-_LOADING = 1800.0  # Seconds that loading may take, however short a call's deadline is.
-_LIBRARIES = {
-    "TOKENIZERS_PARALLELISM": "false",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-}
+R = TypeVar("R")
+Build = Callable[[Any, World], R]
+"""Makes a role in its worker, from the role's config as that now stands."""
+
+_LOADING = 1800.0  # Seconds that loading may take, however short the role's `timeout` is.
 _MEMORY_ADVICE = (
     ". To use less memory, try lora, gradient_checkpointing, zero_stage=3 with more workers, "
     "or offload; for a frozen model, quantize or more gpus"
 )
 
 
-@dataclass(frozen=True)
-class Role:
-    name: str
-    path: str
-    """The class, as "module:Class". Only workers import it."""
-    config: WorkersConfig
-    arguments: Mapping[str, Any] = field(default_factory=dict)
-    """For its constructor, beside `config`."""
+class Events(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def event(self, kind: str, role: str | None, message: str, began: float) -> None: ...
+
+    def workers_changed(self, role: str, processes: Sequence[Process]) -> None: ...
+
+
+class Timer(Protocol):
+    def span(self, track: str, name: str) -> AbstractContextManager[None]: ...
+
+    def worked(self, role: str, seconds: float) -> None: ...
 
 
 @dataclass(frozen=True)
 class Site:
     """What the groups of a run have in common."""
 
-    placement: Placement
-    journal: Journal
+    cluster: Cluster
+    events: Events
+    timer: Timer
+    logs: Path
+    mark: tuple[Path, str]
+    """A file in the run folder, and its content."""
     max_retries: int
 
 
-class Group:
-    def __init__(self, role: Role, size: int, site: Site, turn: Turn) -> None:
-        self.name = role.name
-        self.size = size
-        self.workers: list[Worker] = []
-        self.config = role.config
-        self._role = role
+class WorkerGroup(Generic[R]):
+    def __init__(
+        self, name: str, config: WorkersConfig, build: Build[R], site: Site, device: DeviceLock
+    ) -> None:
+        self.name = name
+        self.config = config
+        self.size = config.workers
+        self.workers: list[Worker[R]] = []
+        self._build = build
         self._site = site
-        self._turn = turn
-        self._need = site.placement.pool(role.name).needs[role.name]
+        self._device = device
+        self._need = colocation_of(name, site.cluster.colocations).needs[name]
 
     @property
     def whole(self) -> bool:
@@ -68,22 +78,23 @@ class Group:
 
     async def start(self) -> None:
         """Bring the group to its size. Roles load side by side, unless they share a GPU."""
-        if self._turn.evicts:
-            async with self._turn.taken_by(self):
+        if self._device.offloads:
+            async with self._device.held_by(self):
                 await self._mend()
         else:
             await self._mend()
 
     @asynccontextmanager
     async def turn(self, activity: str) -> AsyncIterator[None]:
-        async with self._turn.taken_by(self):
-            timeline = self._site.journal.timeline
+        """Hold the group's devices."""
+        async with self._device.held_by(self):
+            timer = self._site.timer
             for worker in self.workers:
                 worker.busy = 0.0
-            with timeline.span(self.name, activity):
+            with timer.span(self.name, activity):
                 yield
             if activity != "sync":  # That is waiting for each other, and has a phase of its own.
-                timeline.worked(self.name, max((w.busy for w in self.workers), default=0))
+                timer.worked(self.name, max((w.busy for w in self.workers), default=0))
 
     def stop(self) -> None:
         while self.workers:
@@ -97,72 +108,64 @@ class Group:
 
     def give_up(self, loss: WorkerLost, attempts: int) -> RunError:
         advice = _MEMORY_ADVICE if loss.out_of_memory else ""
-        return RunError(f"{loss} (attempts: {attempts}; see {self._site.journal.logs}){advice}")
+        return RunError(f"{loss} (attempts: {attempts}; see {self._site.logs}){advice}")
 
     def learn_from(self, loss: WorkerLost) -> str:
         """Make the failure less likely to repeat. Returns the story, for the log."""
         budget = getattr(self.config, "micro_batch_tokens", 1)
         if not loss.out_of_memory or budget == 1:
             return str(loss)
-        self.config.micro_batch_tokens = budget // 2  # type: ignore[attr-defined]
+        self.config = replace(self.config, micro_batch_tokens=budget // 2)  # type: ignore[call-arg]
         return f"{loss}; micro_batch_tokens is now {budget // 2}"
 
-    async def _shift(self, method: str) -> None:
+    async def _shift(self, hook: str) -> None:
         if self._need.gpus and self._need.computes:
             with suppress(WorkerLost):  # The group's next call finds it among the `losses`.
-                await together(worker.call(method) for worker in self.workers if worker.ready)
+                ready = (worker for worker in self.workers if worker.ready)
+                await together(worker.ask(lambda host: host.hook(hook)) for worker in ready)
 
     async def _mend(self) -> None:
         """Start a worker for each rank that lacks a ready one."""
         ranks = [r for r in range(self.size) if r >= len(self.workers) or not self.workers[r].ready]
         if not ranks:
             return
-        fresh: list[Worker] = []
+        site, fresh = self._site, list[Worker[R]]()
+        on_cpu = self._need.computes and not self._need.gpus
         try:
             for rank in ranks:
-                seat = await self._site.placement.seat(self.name, rank)
-                fresh.append(Worker(self.name, rank, seat, self.config.timeout))
+                fresh.append(await site.cluster.spawn(self.name, rank, self.config.timeout))
                 self.workers[rank : rank + 1] = fresh[-1:]
-            await together(self._prepare(worker) for worker in fresh)
+            await together(
+                w.prepare(site.logs / f"{self.name}-{w.rank}.log", on_cpu) for w in fresh
+            )
             await self._share_cores()
-            extras = await self._introduce(fresh)
-            notes = await together(map(self._load, fresh, extras))
+            notes = await together(map(self._load, fresh, await self._worlds(fresh)))
         except BaseException:
             for worker in fresh:
                 worker.kill()
             raise
         for worker in fresh:
             worker.ready = True
-        self._site.journal.workers_changed(self.name, [worker.process for worker in self.workers])
+        site.events.workers_changed(self.name, [worker.process for worker in self.workers])
         for note in notes[0]:
-            self._site.journal.note(f"{self.name} {note}")
-
-    async def _prepare(self, worker: Worker) -> None:
-        environment = _LIBRARIES | worker_environment
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(worker.seat.gpus)
-        log = self._site.journal.logs / f"{self.name}-{worker.rank}.log"
-        on_cpu = self._need.computes and not self._need.gpus
-        worker.process = await worker.ask("prepare", environment, log, on_cpu, timeout=_LOADING)
+            site.events.note(f"{self.name} {note}")
 
     async def _share_cores(self) -> None:
         """Without a reservation, a role's workers divide their node's cores among themselves."""
         live = [worker for worker in self.workers if hasattr(worker, "process")]
         neighbours = Counter(worker.process.node for worker in live)
 
-        def threads(worker: Worker) -> int:
+        def threads(worker: Worker[R]) -> int:
             if self._need.cpus or not self._need.computes:
                 return math.ceil(self._need.cpus or 1)
             return max(worker.process.cores // neighbours[worker.process.node], 1)
 
-        await together(worker.ask("fit_in", self.size, threads(worker)) for worker in live)
+        await together(worker.use_threads(threads(worker)) for worker in live)
 
-    async def _introduce(self, fresh: Sequence[Worker]) -> list[dict[str, Any]]:
-        """Constructor arguments that differ from worker to worker."""
-        return [{} for _ in fresh]
+    async def _worlds(self, fresh: Sequence[Worker[R]]) -> list[World]:
+        """Each one's place in its process group."""
+        return [World()] * len(fresh)
 
-    async def _load(self, worker: Worker, extras: Mapping[str, Any]) -> list[str]:
-        config = replace(self.config, workers=self.size)
-        arguments = {"config": config, **self._role.arguments, **extras}
-        patience = max(self.config.timeout, _LOADING)
-        notes: list[str] = await worker.ask("start", self._role.path, arguments, timeout=patience)
-        return notes
+    async def _load(self, worker: Worker[R], world: World) -> list[str]:
+        build = partial(self._build, replace(self.config, workers=self.size), world)
+        return await worker.ask(lambda host: host.start(build), at_least=_LOADING)

@@ -22,3 +22,9 @@ async def together(work: Iterable[Awaitable[T]]) -> list[T]:
 async def both(first: Awaitable[T], second: Awaitable[U]) -> tuple[T, U]:
     results: list[Any] = await together([first, second])
     return results[0], results[1]
+
+
+def unattended(future: asyncio.Future[T]) -> asyncio.Future[T]:
+    """It may be abandoned for another's failure, and then its own is of no interest."""
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return future

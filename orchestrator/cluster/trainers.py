@@ -1,14 +1,17 @@
 """A group that is one DeepSpeed world: its ranks call together, and fail together."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from actors.errors import InputError, RunError
 from actors.rendezvous import World
-from orchestrator.cluster.group import Group
+from orchestrator.cluster.group import WorkerGroup
 from orchestrator.cluster.tasks import together
 from orchestrator.cluster.worker import Worker, WorkerLost
+
+R = TypeVar("R")
+A = TypeVar("A")
+T = TypeVar("T")
 
 
 class Rollback(RunError):
@@ -19,54 +22,39 @@ class Rollback(RunError):
         self.loss = loss
 
 
-class TrainerGroup(Group):
+class TrainerGroup(WorkerGroup[R]):
+    """Its calls take no turn. The caller holds one for as many of them as it can."""
+
     _loss: WorkerLost | None = None
 
-    async def map(
-        self, method: str, items: Sequence[Any], shares: Sequence[Sequence[int]]
-    ) -> list[Any]:
-        """One result for each item, in order. `shares` are the indices for each rank."""
-        results: dict[int, Any] = {}
-        for share, found in zip(shares, await self.scatter(method, items, shares), strict=True):
-            results.update(zip(share, found, strict=True))
-        return [results[index] for index in range(len(items))]
+    async def each(self, method: Callable[[R], T]) -> list[T]:
+        """Every rank's result."""
+        return await self.scatter(lambda role, _: method(role), range(self.size))
 
     async def scatter(
-        self, method: str, items: Sequence[Any], shares: Sequence[Sequence[int]], *args: Any
-    ) -> list[Any]:
-        """Each rank's result for its share. A rank with an empty share takes part all the same."""
-        async with self.turn(method):
-            return await self.ranks(method, [([items[i] for i in s], *args) for s in shares])
+        self, method: Callable[[R, A], T], arguments: Sequence[A], at_least: float = 0
+    ) -> list[T]:
+        """Call the first ranks, each with its own argument."""
 
-    async def each(self, method: str, *args: Any) -> list[Any]:
-        async with self.turn(method):
-            return await self.ranks(method, [args] * self.size)
+        async def call(worker: Worker[R], argument: A) -> T:
+            return await worker.call(lambda role: method(role, argument), at_least)
 
-    async def ranks(
-        self, method: str, arguments: Sequence[Sequence[Any]], timeout: float | None = None
-    ) -> list[Any]:
-        """Call the first ranks, one for each entry, without taking a turn."""
+        self.require_whole()
         try:
-            if not self.whole:
-                raise next(iter(self.losses), WorkerLost(self.name, f"{self.name} lost a worker"))
-            return await together(
-                worker.call(method, *args, timeout=timeout)
-                for worker, args in zip(self.workers, arguments, strict=False)
-            )
+            return await together(map(call, self.workers, arguments))
         except WorkerLost as loss:
-            loss = self._loss = self._loss or loss  # The others only follow from the first.
-            self.stop()
-            raise Rollback(loss) from None
+            raise self._fail(loss) from None
 
-    async def save(self, folder: Path) -> dict[str, Any]:
-        """Returns once the state is copied. The ranks go on writing it."""
-        counters: dict[str, Any] = (await self.each("save", folder))[0]
-        return counters
+    def require_whole(self) -> None:
+        if not self.whole:
+            raise self._fail(
+                next(iter(self.losses), WorkerLost(self.name, f"{self.name} lost a worker"))
+            )
 
-    async def saved(self) -> dict[str, str] | None:
-        """The checksums of the files of the last `save`, once all are written."""
-        files = await self.ranks("saved", [()] * self.size)
-        return None if None in files else {k: v for each in files for k, v in each.items()}
+    def _fail(self, loss: WorkerLost) -> Rollback:
+        self._loss = self._loss or loss  # The others only follow from the first.
+        self.stop()
+        return Rollback(self._loss)
 
     async def _mend(self) -> None:
         if not self.whole:
@@ -74,13 +62,16 @@ class TrainerGroup(Group):
         await super()._mend()
         self._loss = None
 
-    async def _introduce(self, fresh: Sequence[Worker]) -> list[dict[str, Any]]:
-        mark, token = self._site.journal.folder.mark
+    async def _worlds(self, fresh: Sequence[Worker[R]]) -> list[World]:
+        mark, token = self._site.mark
         for worker in fresh:
-            if not await worker.ask("sees", mark, token):
+            if not await worker.ask(lambda _: mark.is_file() and mark.read_text() == token):
                 raise InputError(
                     f"run.dir: {self.name} worker {worker.rank}, on {worker.process.host}, does "
                     f"not see {mark.parent}. Choose a folder on storage that all nodes share."
                 )
-        address = await fresh[0].ask("serve_store", self.config.timeout, timeout=600)
-        return [{"world": World(worker.rank, self.size, address)} for worker in fresh]
+        if self.size == 1:
+            return [World()]
+        first, timeout = fresh[0].process.host, self.config.timeout
+        address = await fresh[0].ask(lambda host: host.serve_store(first, timeout), at_least=600)
+        return [World(worker.rank, self.size, address) for worker in fresh]

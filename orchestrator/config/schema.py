@@ -34,6 +34,8 @@ class RunConfig(Section):
     """Decides data order, sampling and new weights."""
     address: str | None = None
     """A Ray cluster to join. Null: the one that runs this job, or else an embedded one."""
+    in_process: bool = False
+    """For debugging: no Ray, and one worker for each role, in this process. Breakpoints work."""
     max_retries: int = bounded(3, at_least=0)
     """Recoveries in a row that may fail before the run does."""
     wait_for_nodes: float | None = bounded(None, at_least=0)

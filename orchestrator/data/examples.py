@@ -63,12 +63,15 @@ class Examples(Generic[T]):
         held_out[_generator(seed).choice(len(self), count, replace=False)] = True
         return self._where(~held_out), self._where(held_out)
 
-    def batch(self, step: int, size: int, seed: int, shuffle: bool) -> list[T]:
-        """The examples of `step`, from 1. No state is kept, so resuming needs only the step."""
+    def batch(
+        self, step: int, size: int, seed: int, shuffle: bool, cursor: int | None = None
+    ) -> list[T]:
+        """Those of `step`, from 1. `cursor` were drawn before it, or else `size` a step."""
         if not self:
             raise InputError(f"{self._key}: no rows are left to use")
         weights = [pool.weight for pool in self._pools]
-        starts, stops = _apportion((step - 1) * size, weights), _apportion(step * size, weights)
+        cursor = (step - 1) * size if cursor is None else cursor
+        starts, stops = _apportion(cursor, weights), _apportion(cursor + size, weights)
         rows = []
         for number, (pool, start, stop) in enumerate(zip(self._pools, starts, stops, strict=True)):
             for draw in range(start, stop):

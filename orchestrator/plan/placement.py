@@ -29,7 +29,7 @@ class Need:
 
 @dataclass
 class Colocation:
-    """The roles of one group. Their workers sit in equal slots, each of which is on one node."""
+    """The colocated roles of one `group`. Their workers sit in equal slots, each on one node."""
 
     name: str
     needs: dict[str, Need] = field(default_factory=dict)
@@ -72,6 +72,10 @@ def colocations(roles: Mapping[str, WorkersConfig], cluster_has_gpus: bool) -> l
         if config.accelerator:
             colocation.labels["ray.io/accelerator-type"] = config.accelerator
     return list(found.values())
+
+
+def colocation_of(role: str, among: Sequence[Colocation]) -> Colocation:
+    return next(each for each in among if role in each.needs)
 
 
 @dataclass

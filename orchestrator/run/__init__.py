@@ -1,1 +1,1 @@
-"""A run of any stage: its folder, its checkpoints, and what carries it from step to step."""
+"""Carrying a stage from start to end: recovery, resizing, and requests to stop."""

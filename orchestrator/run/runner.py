@@ -2,17 +2,16 @@
 
 import json
 import time
-from contextlib import suppress
 
-from actors.errors import InputError, ParleyError
-from orchestrator.check.preflight import Preflight
+from actors.errors import InputError
 from orchestrator.checkpoint.best import Best
 from orchestrator.checkpoint.export import describe_export
 from orchestrator.checkpoint.store import Checkpoint
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.trainers import Rollback
+from orchestrator.config.schema import JobConfig
 from orchestrator.run import sizes
-from orchestrator.run.progress import Progress
+from orchestrator.run.recovery import Recovery
 from orchestrator.run.remote import Remote
 from orchestrator.run.resizing import resize
 from orchestrator.run.signals import Signals
@@ -23,48 +22,57 @@ from orchestrator.telemetry.journal import Journal
 
 class Runner:
     def __init__(
-        self, preflight: Preflight, stage: Stage, fleet: Fleet, journal: Journal, signals: Signals
+        self,
+        config: JobConfig,
+        stage: Stage,
+        fleet: Fleet,
+        journal: Journal,
+        recovery: Recovery,
+        signals: Signals,
     ) -> None:
-        self._findings = preflight
-        self._config = preflight.config
+        self._config = config
         self._stage = stage
         self._fleet = fleet
         self._journal = journal
+        self._recovery = recovery
         self._signals = signals
-        self._progress = Progress(preflight, stage, fleet, journal)
-        self._remote = Remote(self._config.run.steps, fleet)
+        self._remote = Remote(config.run.steps, fleet)
 
     async def run(self, checkpoint: Checkpoint | None) -> None:
         began = time.monotonic()
-        await self._remote.publish(checkpoint.step if checkpoint else 0)
-        await self._fleet.start()
-        await self._progress.go_to(checkpoint)
-        if checkpoint:
-            self._journal.event("resume", None, f"going on after step {checkpoint.step}", began)
-        self._signals.patient = True
         try:
+            await self._remote.publish(checkpoint.step if checkpoint else 0)
+            await self._fleet.start()
+            await self._recovery.go_to(checkpoint)
+            if checkpoint:
+                self._journal.event("resume", None, f"going on after step {checkpoint.step}", began)
+            self._signals.patient = True
             while True:
                 try:
-                    return await self._proceed()
+                    await self._proceed()
+                    break
                 except Rollback as rollback:
-                    await self._progress.recover(rollback.loss)
-        except ParleyError:
-            with suppress(ParleyError):
-                await self._progress.saver.settle()
+                    await self._recovery.recover(rollback.loss)
+            self._stage.abandon()
+            await self._fleet.close()
+        except Exception:
+            await self._recovery.rescue()
+            await self._fleet.close()
             raise
         finally:
-            self._stage.restore({})
+            self._stage.abandon()
+            self._fleet.stop()
 
     async def _proceed(self) -> None:
         journal = self._journal
+        await self._catch_up_on_evaluation()
         while journal.step < self._config.run.steps and not self._stage.done:
             await self._serve_requests()
             if self._signals.received or self._remote.stopping:
-                if journal.step:
-                    await self._progress.secure()
+                await self._recovery.secure()
                 journal.note(f"Stopped after step {journal.step}. The same command resumes it.")
                 return await self._remote.close(journal.step)
-            if journal.step == 0 and self._findings.held_out:
+            if journal.step == 0 and self._stage.evaluates:
                 await self._evaluate(0)
                 journal.timeline.drain()
             await self._step(journal.step + 1)
@@ -72,52 +80,61 @@ class Runner:
         return await self._remote.close(journal.step)
 
     async def _step(self, step: int) -> None:
-        config, timeline = self._config, self._journal.timeline
+        every, timeline = self._config.checkpoint.every, self._journal.timeline
         began = time.perf_counter()
-        outcome = await self._stage.step(step)
-        last = step == config.run.steps or self._stage.done
-        due = config.checkpoint.every and step % config.checkpoint.every == 0
-        if self._findings.held_out and (last or step % config.eval.every == 0):
-            with timeline.phase("eval"):
-                due = await self._evaluate(step) or due
-        if due:
-            with timeline.phase("checkpoint"):
-                await self._progress.save(step)
-        # The checkpoint cannot commit before the next await, so it never gets ahead of the logs.
-        metrics = {**outcome.metrics, **timeline.drain(), "time/step": time.perf_counter() - began}
-        self._journal.stepped(step, metrics, outcome.samples)
-        self._remote.metrics = metrics
-        self._progress.reached(step)
-        await self._progress.saver.settle(wait=False)
+        result = await self._stage.step(step)
+        self._recovery.finished(step)
+        try:
+            due = every and step % every == 0
+            if self._evaluation_is_due(step):
+                with timeline.phase("eval"):
+                    due = await self._evaluate(step) or due
+            if due:
+                with timeline.phase("checkpoint"):
+                    await self._recovery.save(step)
+        finally:
+            # A checkpoint cannot commit before the next await, so it never gets ahead of the logs.
+            seconds = time.perf_counter() - began
+            self._remote.metrics = {**result.metrics, **timeline.drain(), "time/step": seconds}
+            self._journal.stepped(step, self._remote.metrics, result.samples)
+        await self._recovery.saver.settle(wait=False)
+
+    def _evaluation_is_due(self, step: int) -> bool:
+        last = step == self._config.run.steps or self._stage.done
+        return self._stage.evaluates and bool(last or step % self._config.eval.every == 0)
 
     async def _evaluate(self, step: int) -> bool:
         """Whether this step is the best so far."""
-        merit, metrics = await self._stage.evaluate(step)
-        self._journal.evaluated(step, metrics)
-        progress, basis = self._progress, self._findings.evaluation_basis()
-        if progress.best and progress.best.basis != basis:
-            changed = "the held-out rows or the rewarders have changed"
+        evaluation, recovery = await self._stage.evaluate(step), self._recovery
+        self._journal.evaluated(step, evaluation.metrics)
+        if recovery.best and not recovery.best.compares_with(evaluation):
+            changed = "the held-out rows, the rewarders or the sampling settings have changed"
             self._journal.warn(changed, f"{changed}, so the best step is chosen anew from here")
-            progress.best = None
-        progress.best = progress.best or Best(basis)
-        return progress.best.offer(step, merit)
+            recovery.best = None
+        recovery.best = recovery.best or Best(evaluation.basis)
+        return recovery.best.offer(step, evaluation)
+
+    async def _catch_up_on_evaluation(self) -> None:
+        """A run that failed while it evaluated has saved that step without its evaluation."""
+        journal, step = self._journal, self._journal.step
+        evaluated = [record["step"] for record in journal.folder.records("evals.jsonl")]
+        if step and evaluated and step not in evaluated and self._evaluation_is_due(step):
+            await self._evaluate(step)
+            self._recovery.amend_best()
+            journal.timeline.drain()
 
     async def _finish(self) -> None:
-        journal, best = self._journal, self._progress.best
+        journal, best = self._journal, self._recovery.best
         if self._stage.done:
             journal.note(self._stage.done)
         if best and best.caveat:
             journal.show_warning(best.caveat)  # Not kept, since a longer run may disprove it.
         elif best and best.step not in (None, journal.step):
             journal.note(f"Step {best.step} evaluated best. `parley export --best` gives it.")
-        await self._progress.secure()
-        export = describe_export(await self._progress.secured())
+        await self._recovery.secure()
+        export = describe_export(await self._recovery.secured())
         folder = journal.folder.path / export.role
-        # On a worker, since the driver holds no weights.
-        group = self._fleet.trainers[export.role]
-        await group.ranks(
-            "actors.training.export:export_checkpoint", [(export, folder)], timeout=3600
-        )
+        await self._stage.trainers[0].export(export, folder)
         journal.folder.write(EXPORTED, json.dumps(journal.step))
         journal.note(f"The trained model is in {folder}")
 
@@ -125,7 +142,7 @@ class Runner:
         journal = self._journal
         while request := await self._remote.next_request(journal.step):
             try:
-                await resize(request["scale"], self._fleet, self._progress, journal)
+                await resize(request["scale"], self._fleet, self._recovery, journal)
             except InputError as refusal:
                 journal.warn(str(refusal), f"scaling was refused: {refusal}")
                 await self._remote.answer(journal.step, error=str(refusal))

@@ -18,6 +18,8 @@ def remember(folder: RunFolder, config: JobConfig, sizes: Mapping[str, int]) -> 
 
 def recall(folder: RunFolder, config: JobConfig) -> dict[str, int]:
     """Each role's size. Where the config has changed since the scaling, the config wins."""
+    if config.run.in_process:
+        return dict.fromkeys(config.roles(), 1)
     sizes = {name: role.workers for name, role in config.roles().items()}
     for name, scaled in folder.read("scale.json", {}).items():
         if sizes.get(name) == scaled["configured"]:

@@ -1,130 +1,152 @@
 """PPO. `step` is the whole algorithm. Workers, failures and checkpoints are the runner's."""
 
 import asyncio
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from orchestrator.algorithm import advantages, kl, minibatches, seeds
+from actors.types.trajectory import Trajectory
+from actors.types.transcript import Row
+from orchestrator.algorithm import kl, minibatches, seeds
+from orchestrator.algorithm.advantages import with_advantages
+from orchestrator.algorithm.drops import count_drops
 from orchestrator.algorithm.rewards import RewardMix
-from orchestrator.check.preflight import Preflight
-from orchestrator.cluster.fleet import Fleet
+from orchestrator.checkpoint.best import Evaluation
+from orchestrator.clients.trainer import Trained
 from orchestrator.cluster.tasks import both
 from orchestrator.config.schema import TrainConfig
-from orchestrator.ppo.experience import Batch
-from orchestrator.ppo.flight import Flight
-from orchestrator.ppo.pipeline import Pipeline
-from orchestrator.ppo.roles import Roles
-from orchestrator.stages import metrics as evidence
-from orchestrator.stages.sampler_check import SamplerCheck, logprob_gap
-from orchestrator.stages.stage import Outcome
+from orchestrator.data import Examples
+from orchestrator.rollout.buffer import Buffer
+from orchestrator.rollout.pipeline import joined
+from orchestrator.stages import metrics as measure
+from orchestrator.stages.evaluation import evaluation
+from orchestrator.stages.roles import Roles
+from orchestrator.stages.sampler_check import SamplerCheck
+from orchestrator.stages.stage import StepResult
 from orchestrator.telemetry.journal import Journal
+
+
+@dataclass(frozen=True)
+class _State:
+    """What one finished step leaves to the next."""
+
+    kl_coef: float
+    kl: float = 0.0
+    reward_statistics: Mapping[str, Any] = field(default_factory=dict)
+    drops: Mapping[str, int] = field(default_factory=dict)
 
 
 class PPO:
     def __init__(
-        self, config: TrainConfig, preflight: Preflight, fleet: Fleet, journal: Journal
+        self,
+        config: TrainConfig,
+        roles: Roles,
+        prompts: Examples[Row],
+        held_out: Examples[Row] | None,
+        journal: Journal,
     ) -> None:
-        assert preflight.train is not None
+        algorithm = config.algorithm
         self.config = config
+        self.policy, self.critic, self.pipeline = roles
+        self.rollout = self.pipeline.rollout
+        self.trainers = [trainer for trainer in (self.policy, self.critic) if trainer]
+        self.evaluates = bool(held_out)
+        self.held_out = held_out
         self.journal = journal
-        self.held_out = preflight.held_out
-        self.mix = RewardMix(config.rewards, config.algorithm.unfinished_penalty)
-        self.roles = Roles(config, fleet, self.mix)
-        self.pipeline = Pipeline(config, preflight.train, self.roles)
-        self.sampler_check = SamplerCheck(config, self.roles, journal)
-        self.kl_coef = config.algorithm.kl_coef
-        self.kl = 0.0
+        self.buffer = Buffer(
+            self.pipeline, prompts, config.data, config.run, algorithm.max_staleness
+        )
+        self.mix = RewardMix(config.rewards, algorithm.unfinished_penalty)
+        self.sampler_check = SamplerCheck(config, self.policy, self.rollout, journal.warn)
+        self.last = _State(algorithm.kl_coef)
 
-    async def step(self, step: int) -> Outcome:
-        algorithm, roles, phase = self.config.algorithm, self.roles, self.journal.timeline.phase
-        with phase("sync"):
-            await roles.engines.sync(version=step - 1)
+    async def step(self, step: int) -> StepResult:
+        config, algorithm, kl_coef = self.config, self.config.algorithm, self.last.kl_coef
+        policy, critic, phase = self.policy, self.critic, self.journal.timeline.phase
         with phase("generate"):
-            flight = await self.pipeline.take(step)
+            await self.rollout.idle()  # With staleness, it is sampling this step's batch already.
+        with phase("sync"):
+            await self.rollout.update_weights(version=step - 1)
+        with phase("generate"):
+            sampled = await self.buffer.sampled(step)
         with phase("score"):
-            batch, metrics, records = await self._score(flight, training=True)
-        if not batch:
+            scored = await self._with_scores_and_values(step, sampled)
+        scored, rewards = self.mix.reward(scored)
+        metrics = measure.of_samples(scored, rewards, algorithm)
+        records = measure.records(scored, rewards, config.run.logged_samples)
+        state = replace(self.last, drops=count_drops(self.last.drops, scored, config.run.steps))
+        if not (batch := [each for each in scored if not each.dropped]):
             self.journal.warn("all dropped", f"step {step} dropped every sample, so nothing trains")
-            await self.pipeline.settle()
-            return Outcome(metrics, records)
+            return self._finish(step, state, StepResult(metrics, records))
 
         with phase("train"):
-            staleness = step - 1 - batch[0].sample.version
-            exact = staleness == 0 and await roles.policy_is_fp32()
+            staleness = step - 1 - batch[0].version
+            exact = staleness == 0 and await policy.is_fp32()
+            # The penalty takes an on-policy sampler's log-probs if that spares the policy a turn.
+            if algorithm.kl_is_reward and not exact and (staleness or not critic):
+                batch = await policy.with_old_logprobs(batch)
+            batch = with_advantages(batch, kl_coef, algorithm)
+            random = seeds.generator(config.run.seed, seeds.Purpose.MINIBATCHES, step)
+            updates = list(minibatches.split([len(t.logprobs) for t in batch], algorithm, random))
             learns = step > algorithm.critic_warmup_steps
-            random = seeds.generator(self.config.run.seed, seeds.Purpose.MINIBATCHES, step)
-            updates = list(minibatches.split(batch.lengths, algorithm, random))
-            # One update supplies its own old log-probs, and an exact sampler those of the penalty.
-            if len(updates) > 1 or not learns or (algorithm.kl_is_reward and not exact):
-                batch = batch.with_old_logprobs(await roles.logprobs(batch.transcripts))
-
-            episodes = batch.episodes(self.kl_coef, algorithm)
-            estimated = advantages.estimate(episodes, algorithm)
-            for_policy = batch.for_policy(estimated, algorithm, exact)
-            policy, critic = await both(
-                roles.train_policy(for_policy, updates if learns else [], step, self.kl_coef),
-                roles.train_critic(batch.for_critic(estimated), updates, step),
+            by_critic, by_policy = await both(
+                critic.train(batch, updates, step) if critic else asyncio.sleep(0, Trained()),
+                policy.train(batch, updates if learns else [], step, kl_coef, exact),
             )
-            await self.pipeline.settle()
 
-        logprobs = batch.old_logprobs or policy.outputs
-        gap = logprob_gap(batch.samples, logprobs)
         with phase("sync"):
-            await self.sampler_check.verify(step, batch.samples, gap)
+            gap = await self.sampler_check.verify(step, batch, by_policy.outputs)
         metrics |= {"rollout/logprob_gap": gap, "rollout/staleness": staleness}
-        metrics |= {**policy.metrics, **critic.metrics}
-        metrics |= evidence.explained_variance(episodes, algorithm.gamma)
+        metrics |= {**by_policy.metrics, **by_critic.metrics}
+        metrics |= measure.explained_variance(batch, algorithm.gamma)
         if algorithm.kl_coef:
-            self.kl = batch.kl(logprobs)
-            metrics |= {"kl": self.kl, "kl/coef": self.kl_coef}
-            self.kl_coef = kl.adapted(self.kl_coef, self.kl, len(batch), algorithm)
-        return Outcome(metrics, records)
+            state = replace(state, kl=kl.mean_kl(batch, by_policy.outputs))
+            metrics |= {"kl": state.kl, "kl/coef": kl_coef}
+            if learns:  # A policy that stands still says nothing about the weight.
+                state = replace(state, kl_coef=kl.adapted(kl_coef, state.kl, len(batch), algorithm))
+        return self._finish(step, state, StepResult(metrics, records))
 
-    async def evaluate(self, step: int) -> tuple[float, Mapping[str, float]]:
+    async def _with_scores_and_values(
+        self, step: int, sampled: Sequence[Trajectory]
+    ) -> list[Trajectory]:
+        """The critic needs no scores, so it works while the last ones come in."""
+        if self.critic is None:
+            return await self.buffer.scored(step)
+        scored, values = await both(self.buffer.scored(step), self.critic.values(sampled))
+        return list(map(Trajectory.with_values, scored, values))
+
+    def _finish(self, step: int, state: _State, result: StepResult) -> StepResult:
+        self.last = replace(state, reward_statistics=self.mix.state())
+        self.buffer.finish(step)
+        return result
+
+    async def evaluate(self, step: int) -> Evaluation:
         assert self.held_out is not None
         rows = self.held_out.fixed_sample(self.config.eval.rows)
-        batch, found, _ = await self._score(self.pipeline.held_out(rows, step), training=False)
-        metrics = evidence.held_out_metrics(found, self.config.rewards)
-        if batch and self.config.algorithm.kl_coef:
-            metrics["eval/kl"] = batch.kl([each.logprobs for each in batch])
-        return metrics.get("eval/reward", -math.inf), metrics
-
-    async def _score(
-        self, flight: Flight, training: bool
-    ) -> tuple[Batch, dict[str, float], list[dict[str, Any]]]:
-        """The samples that no role dropped; and the metrics and log records of all."""
-        samples = await flight.samples()
-        transcripts = [sample.transcript for sample in samples]
-        valuing = self.roles.values(transcripts) if training else asyncio.sleep(0)
-        verdicts, values = await both(flight.verdicts(), valuing)
-        mix = self.mix if training else self.mix.without_statistics()
-        rewards = mix.combine(transcripts, verdicts.scores)
-        batch = Batch.of(samples, flight.prompts, rewards.total, values, verdicts.reference)
-        metrics = evidence.sample_metrics(samples, rewards, values, verdicts.reference)
-        metrics["response/dropped"] = len(samples) - len(batch)
-        if self.config.algorithm.compares_samples:
-            metrics |= evidence.tied_prompts(batch)
-        records = evidence.sample_records(samples, rewards, self.config.run.logged_samples)
-        return batch, metrics, records
+        await self.rollout.update_weights(version=step)
+        groups = map(self.pipeline.start, seeds.requests(rows, 1, self.config.run.seed, step=0))
+        scored = await joined(group.scored for group in groups)
+        scored, rewards = self.mix.without_statistics().reward(scored)
+        return evaluation(scored, rewards, self.held_out, self.config)
 
     @property
     def done(self) -> str | None:
-        return kl.overspent(self.kl, self.config.algorithm)
+        return kl.overspent(self.last.kl, self.config.algorithm)
 
     async def state(self) -> dict[str, Any]:
-        return {
-            "kl": self.kl,
-            "kl_coef": self.kl_coef,
-            "reward_statistics": self.mix.state(),
-            "in_flight": self.pipeline.state(),
-        }
+        return asdict(self.last) | await self.buffer.state()
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def abandon(self) -> None:
+        self.buffer.abandon()
+
+    def restore(self, step: int, state: Mapping[str, Any]) -> None:
         algorithm = self.config.algorithm
-        self.kl = state.get("kl", 0.0)
         adapted = state.get("kl_coef") if algorithm.kl_target else None
-        self.kl_coef = adapted or algorithm.kl_coef
         self.mix.restore(state.get("reward_statistics", {}))
-        self.roles.engines.forget()
-        self.pipeline.restore(state.get("in_flight"))
+        self.last = _State(
+            adapted or algorithm.kl_coef,
+            state.get("kl", 0.0),
+            self.mix.state(),
+            state.get("drops", {}),
+        )
+        self.buffer.restore(step, state)

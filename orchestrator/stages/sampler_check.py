@@ -1,16 +1,16 @@
 """The check, in every step, that the engines run the policy that trains."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from actors.bridge import Floats
 from actors.errors import RunError
-from actors.types.batches import Request, Sample
+from actors.types.trajectory import Key, Request, Trajectory
+from actors.types.transcript import Floats
+from orchestrator.clients.policy import PolicyClient
+from orchestrator.clients.rollout import RolloutClient
 from orchestrator.config.schema import TrainConfig
-from orchestrator.ppo.roles import Roles
-from orchestrator.telemetry.journal import Journal
 
 ROUNDING_MARGIN = 4
 """A gap of more than this many times the policy's rounding noise is a fault."""
@@ -21,7 +21,7 @@ _NOISE_SAMPLES = 32
 _PROBE_PROMPTS, _PROBE_SEEDS, _PROBE_TOKENS = 4, (0, 1, 2, 3), 16
 
 
-def logprob_gap(samples: Sequence[Sample], trainer: Sequence[Floats]) -> float:
+def logprob_gap(samples: Sequence[Trajectory], trainer: Sequence[Floats]) -> float:
     """The mean absolute difference between the sampler's log-probs and the trainer's."""
     sampler = np.concatenate([sample.logprobs for sample in samples])
     return float(np.abs(sampler - np.concatenate(trainer)).mean())
@@ -36,18 +36,28 @@ def tolerated_gap(config: TrainConfig) -> float:
 
 
 class SamplerCheck:
-    def __init__(self, config: TrainConfig, roles: Roles, journal: Journal) -> None:
+    def __init__(
+        self,
+        config: TrainConfig,
+        policy: PolicyClient,
+        rollout: RolloutClient,
+        warn: Callable[[str, str], None],
+    ) -> None:
         self._stated_limit = config.algorithm.max_logprob_gap
         self._stops = config.algorithm.on_logprob_gap == "fail"
         self._tolerated = tolerated_gap(config)
-        self._roles = roles
-        self._journal = journal
+        self._policy = policy
+        self._rollout = rollout
+        self._warn = warn
         self._noise = 0.0
         """As last measured. That costs two forward passes, so it waits for a gap to explain."""
         self._known_wrong = False
 
-    async def verify(self, step: int, samples: Sequence[Sample], gap: float) -> None:
-        """Call it after the step's update, while the engines are idle."""
+    async def verify(
+        self, step: int, samples: Sequence[Trajectory], trainer: Sequence[Floats]
+    ) -> float:
+        """Call it after the step's update, with the log-probs before that. Returns the gap."""
+        gap = logprob_gap(samples, trainer)
         if not math.isfinite(gap):
             raise RunError(f"rollout: {_found(gap)}. Check rollout.engine_args and policy.dtype.")
         if gap > self._limit and not self._known_wrong:
@@ -56,23 +66,22 @@ class SamplerCheck:
             else:  # Training has moved the policy since, so only new samples can tell.
                 await self._judge(*await self._fresh_samples(samples, version=step))
         if gap > (limit := self._stated_limit or _LARGE_GAP):
-            self._journal.warn(
+            self._warn(
                 "logprob gap",
                 f"{_found(gap)}, above {limit:g}. Rounding, a quantized engine or stale samples "
                 "can do that, and it makes the gradient noisy. Try a more precise policy.dtype or "
                 "algorithm.max_staleness=0, or raise algorithm.max_logprob_gap.",
             )
+        return gap
 
     @property
     def _limit(self) -> float:
         return max(self._tolerated, ROUNDING_MARGIN * self._noise)
 
-    async def _judge(self, samples: Sequence[Sample], gap: float) -> None:
-        if gap > self._limit and not (self._stated_limit and await self._roles.policy_is_fp32()):
-            transcripts = [sample.transcript for sample in _spread(samples, _NOISE_SAMPLES)]
-            self._noise = float(
-                np.concatenate(await self._roles.rounding_noise(transcripts)).mean()
-            )
+    async def _judge(self, samples: Sequence[Trajectory], gap: float) -> None:
+        if gap > self._limit and not (self._stated_limit and await self._policy.is_fp32()):
+            noise = await self._policy.rounding_noise(_spread(samples, _NOISE_SAMPLES))
+            self._noise = float(np.concatenate(noise).mean())
         if gap <= self._limit:
             return
         stated = self._limit == self._stated_limit
@@ -85,21 +94,24 @@ class SamplerCheck:
         if self._stops:
             raise RunError(f"{message} To train all the same, set algorithm.on_logprob_gap=warn.")
         self._known_wrong = True
-        self._journal.warn("logprob gap", message)
+        self._warn("logprob gap", message)
 
     async def _fresh_samples(
-        self, stale: Sequence[Sample], version: int
-    ) -> tuple[list[Sample], float]:
+        self, stale: Sequence[Trajectory], version: int
+    ) -> tuple[list[Trajectory], float]:
         """A few short samples from the current weights, and their gap. They are not trained on."""
-        requests = [Request(s.transcript.row, _PROBE_SEEDS) for s in _spread(stale, _PROBE_PROMPTS)]
-        found: dict[int, list[Sample]] = {}
-        await self._roles.engines.generate(requests, version, found.update, limit=_PROBE_TOKENS)
-        samples = [sample for index in sorted(found) for sample in found[index]]
-        trainer = await self._roles.logprobs([sample.transcript for sample in samples])
-        return samples, logprob_gap(samples, trainer)
+        await self._rollout.update_weights(version)
+        samples = await self._rollout.submit(
+            [
+                Request(Key(0, group, seed), each.transcript.row, seed, _PROBE_TOKENS)
+                for group, each in enumerate(_spread(stale, _PROBE_PROMPTS))
+                for seed in _PROBE_SEEDS
+            ]
+        )
+        return samples, logprob_gap(samples, await self._policy.logprobs(samples))
 
 
-def _spread(samples: Sequence[Sample], count: int) -> list[Sample]:
+def _spread(samples: Sequence[Trajectory], count: int) -> list[Trajectory]:
     """Evenly over the batch. Those of a small one are repeated."""
     return [samples[index * len(samples) // count] for index in range(count)]
 

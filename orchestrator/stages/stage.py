@@ -4,25 +4,39 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from orchestrator.checkpoint.best import Evaluation
+from orchestrator.clients.trainer import TrainerClient
+
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     metrics: Mapping[str, float]
     samples: Sequence[Mapping[str, Any]] = ()
 
 
 class Stage(Protocol):
     @property
+    def trainers(self) -> Sequence[TrainerClient[Any, Any]]:
+        """First the one whose model the stage is run for."""
+
+    @property
+    def evaluates(self) -> bool:
+        """It has held-out rows."""
+
+    @property
     def done(self) -> str | None:
         """Why the run should end before its last step."""
 
-    async def step(self, step: int) -> Outcome: ...
+    async def step(self, step: int) -> StepResult:
+        """One that fails leaves `state` as it was."""
 
-    async def evaluate(self, step: int) -> tuple[float, Mapping[str, float]]:
-        """A merit, where higher is better, and the metrics."""
+    async def evaluate(self, step: int) -> Evaluation: ...
 
     async def state(self) -> dict[str, Any]:
         """Everything apart from the trainers that the next step depends on, as JSON."""
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        """Drop all work under way. An empty state is the start of the run."""
+    def abandon(self) -> None:
+        """Drop all work under way."""
+
+    def restore(self, step: int, state: Mapping[str, Any]) -> None:
+        """Go back to the end of that step. An empty state is the start of the run."""

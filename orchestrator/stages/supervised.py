@@ -1,101 +1,121 @@
 """The stages before PPO. Each adds its data and its loss to what the runner does for all."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from actors.bridge import SupervisedCodec
-from actors.types.batches import Demonstration, Pair, Weighted
+from actors.types.batches import Demonstration, Pair
+from actors.types.transcript import Floats
 from orchestrator.algorithm.schedule import lr_scale
-from orchestrator.check.preflight import Preflight
-from orchestrator.cluster.fleet import Fleet
-from orchestrator.cluster.group import Role
-from orchestrator.config.schema import RmConfig, SftConfig, SupervisedConfig
+from orchestrator.checkpoint.best import Evaluation
+from orchestrator.clients.supervised import SupervisedClient
+from orchestrator.config.schema import RmConfig, SupervisedConfig
 from orchestrator.data import Examples
-from orchestrator.plan.shares import divide
-from orchestrator.stages.stage import Outcome
-from orchestrator.telemetry.journal import Journal
-from orchestrator.updates import combine
+from orchestrator.stages.evaluation import basis
+from orchestrator.stages.stage import StepResult
+from orchestrator.telemetry.timeline import Timeline
+
+E = TypeVar("E")
+P = TypeVar("P")
 
 
-def cast(config: SupervisedConfig) -> list[Role]:
-    seed = {"seed": config.run.seed}
-    if isinstance(config, SftConfig):
-        arguments = seed | {"add_tokens": config.add_tokens}
-        return [Role("model", "actors.roles.supervised:SftTrainer", config, arguments)]
-    return [Role("model", "actors.roles.supervised:RewardModelTrainer", config, seed)]
-
-
-class Supervised:
+class Supervised(ABC, Generic[E, P]):
     done = None
 
     def __init__(
-        self, config: SupervisedConfig, preflight: Preflight, fleet: Fleet, journal: Journal
+        self,
+        config: SupervisedConfig,
+        model: SupervisedClient[E, P],
+        train: Examples[E],
+        held_out: Examples[E] | None,
+        timeline: Timeline,
     ) -> None:
-        assert preflight.train is not None
+        self.trainers = [model]
+        self.evaluates = bool(held_out)
         self._config = config
-        self._train = preflight.train
-        self._held_out = preflight.held_out
-        self._vocabulary = preflight.roles["model"].vocabulary
-        self._group = fleet.trainers["model"]
-        self._timeline = journal.timeline
+        self._model = model
+        self._train = train
+        self._held_out = held_out
+        self._timeline = timeline
+        self._cursor = 0
 
-    async def step(self, step: int) -> Outcome:
+    async def step(self, step: int) -> StepResult:
         config, data = self._config, self._config.data
-        examples = self._train.batch(step, data.batch_size, config.run.seed, data.shuffle)
+        rows = self._train.batch(step, data.batch_size, config.run.seed, data.shuffle, self._cursor)
         scale = lr_scale(config, step, config.run.steps)
         with self._timeline.phase("train"):
-            batch, shares = self._weighted(examples), self._shares(examples)
-            ranks = await self._group.scatter("update", batch, shares, scale)
-        return Outcome(combine([ranks]) | {"lr": scale * config.lr})
+            trained = await self._model.train(*self._weighted(rows), scale)
+        self._cursor += len(rows)
+        return StepResult({**trained.metrics, "lr": scale * config.lr})
+
+    async def evaluate(self, step: int) -> Evaluation:
+        assert self._held_out is not None
+        metrics = self._measure(await self._predict(self._held_out))
+        return Evaluation(
+            metrics, -metrics["eval/loss"], basis(self._held_out, self._config.eval.rows, {})
+        )
 
     async def state(self) -> dict[str, Any]:
-        return {}
+        return {"cursor": self._cursor}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        """The step decides the data, and the trainer holds the rest."""
+    def abandon(self) -> None:
+        """Nothing outlasts a step."""
 
-    def _weighted(self, examples: Sequence[Any]) -> list[Weighted[Any]]:
-        raise NotImplementedError
+    def restore(self, step: int, state: Mapping[str, Any]) -> None:
+        self._cursor = state.get("cursor", 0)
 
-    def _shares(self, examples: Sequence[Any]) -> list[list[int]]:
-        return divide([len(repr(example)) for example in examples], self._group.size)
+    @abstractmethod
+    def _weighted(self, examples: Sequence[E]) -> tuple[Sequence[E], float]:
+        """What to train on, and the weight of each loss term."""
 
-    async def _predict(self, source: Examples[Any] | None) -> list[Any]:
-        assert source is not None
-        examples = source.fixed_sample(self._config.eval.rows)
-        return await self._group.map("predict", examples, self._shares(examples))
+    @abstractmethod
+    def _measure(self, predictions: Sequence[P]) -> dict[str, float]: ...
 
-
-class Sft(Supervised):
-    def _weighted(self, examples: Sequence[Demonstration]) -> list[Weighted[Demonstration]]:
-        codec = SupervisedCodec(self._vocabulary, self._config)
-        encoded = (codec.encode(e.row.prompt, e.response, e.row.tools) for e in examples)
-        tokens = sum(len(each.reads) for each in encoded)
-        return [Weighted(example, 1 / tokens) for example in examples]
-
-    async def evaluate(self, step: int) -> tuple[float, Mapping[str, float]]:
-        loss = -float(np.concatenate(await self._predict(self._held_out)).mean())
-        return -loss, {"eval/loss": loss}
+    async def _predict(self, source: Examples[E]) -> list[P]:
+        return await self._model.predict(source.fixed_sample(self._config.eval.rows))
 
 
-class RewardTraining(Supervised):
+class Sft(Supervised[Demonstration, Floats]):
+    def __init__(
+        self,
+        config: SupervisedConfig,
+        model: SupervisedClient[Demonstration, Floats],
+        train: Examples[Demonstration],
+        held_out: Examples[Demonstration] | None,
+        timeline: Timeline,
+        codec: SupervisedCodec,
+    ) -> None:
+        super().__init__(config, model, train, held_out, timeline)
+        self._codec = codec
+
+    def _weighted(self, examples: Sequence[Demonstration]) -> tuple[Sequence[Demonstration], float]:
+        encoded = (self._codec.encode(e.row.prompt, e.response, e.row.tools) for e in examples)
+        return examples, 1 / sum(len(each.reads) for each in encoded)
+
+    def _measure(self, predictions: Sequence[Floats]) -> dict[str, float]:
+        return {"eval/loss": -float(np.concatenate(predictions).mean())}
+
+
+class RewardTraining(Supervised[Pair, tuple[float, float]]):
     _config: RmConfig
 
-    def _weighted(self, examples: Sequence[Pair]) -> list[Weighted[Pair]]:
+    def _weighted(self, examples: Sequence[Pair]) -> tuple[Sequence[Pair], float]:
         usual = self._config.margin
-        pairs = (replace(p, margin=usual) if p.margin is None else p for p in examples)
-        return [Weighted(pair, 1 / len(examples)) for pair in pairs]
+        pairs = [replace(p, margin=usual) if p.margin is None else p for p in examples]
+        return pairs, 1 / len(pairs)
 
-    async def evaluate(self, step: int) -> tuple[float, Mapping[str, float]]:
-        chosen, rejected = np.array(await self._predict(self._held_out)).T
+    def _measure(self, predictions: Sequence[tuple[float, float]]) -> dict[str, float]:
+        chosen, rejected = np.array(predictions).T
         loss = float(np.logaddexp(0, rejected - chosen).mean())
-        return -loss, {"eval/loss": loss, "eval/accuracy": float((chosen > rejected).mean())}
+        return {"eval/loss": loss, "eval/accuracy": float((chosen > rejected).mean())}
 
     async def state(self) -> dict[str, Any]:
         """Only differences of scores are trained, so their level has to be measured."""
-        if not self._config.center:
-            return {}
-        return {"offset": float(np.mean(await self._predict(self._train)))}
+        state = await super().state()
+        if self._config.center:
+            state["offset"] = float(np.mean(await self._predict(self._train)))
+        return state

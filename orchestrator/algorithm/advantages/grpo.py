@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from actors.bridge import Floats
-from orchestrator.algorithm.episodes import Episode, compared, deviation
+from actors.types.trajectory import Trajectory
+from actors.types.transcript import Floats
+from orchestrator.algorithm.returns import compared, deviation, tied
 from orchestrator.config.algorithm import AlgorithmConfig
 
 
-def estimate(episodes: Sequence[Episode], config: AlgorithmConfig) -> list[Floats]:
-    def compare(totals: Floats) -> Floats:
-        scale = deviation(totals, ddof=1) if config.scale_by_std else 1.0
+def estimate(batch: Sequence[Trajectory], config: AlgorithmConfig) -> list[Floats]:
+    def compare(totals: Floats, group: list[Trajectory]) -> Floats:
+        scale = deviation(totals, ddof=1) if config.scale_by_std and not tied(group) else 1.0
         return (totals - float(totals.mean())) / scale
 
-    return compared(episodes, compare)
+    return compared(batch, compare)

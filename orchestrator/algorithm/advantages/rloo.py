@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from actors.bridge import Floats
-from orchestrator.algorithm.episodes import Episode, compared
+from actors.types.trajectory import Trajectory
+from actors.types.transcript import Floats
+from orchestrator.algorithm.returns import compared
 from orchestrator.config.algorithm import AlgorithmConfig
 
 
-def estimate(episodes: Sequence[Episode], config: AlgorithmConfig) -> list[Floats]:
-    return compared(episodes, lambda totals: totals - (totals.sum() - totals) / (len(totals) - 1))
+def estimate(batch: Sequence[Trajectory], config: AlgorithmConfig) -> list[Floats]:
+    return compared(batch, lambda totals, _: totals - (totals.sum() - totals) / (len(totals) - 1))

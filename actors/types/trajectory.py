@@ -1,0 +1,122 @@
+"""One sample, from the request for it to the update that trains on it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from actors.types.score import Score
+from actors.types.spans import Spans
+from actors.types.transcript import Floats, Ints, Row, Transcript
+
+Counts = Mapping[str, float]
+"""What crossing the bridge to one role cost, for the metrics."""
+
+
+class Key(NamedTuple):
+    """A sample's place in the run. It fixes its seed and its order."""
+
+    step: int
+    """The step that trains on it. 0: none does, as in an evaluation."""
+    group: int
+    """Its prompt's place in that step. A group is one prompt's samples."""
+    sample: int
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What an engine needs to sample one response."""
+
+    key: Key
+    row: Row
+    seed: int
+    limit: int | None = None
+    """Ends the response before `rollout.max_new_tokens`."""
+
+
+class Dropped(NamedTuple):
+    """Why a sample is left out of training."""
+
+    by: str
+    """A role's name."""
+    reason: str
+
+
+class Values(NamedTuple):
+    values: Floats
+    """[actions]"""
+    counts: Counts
+
+
+class ReferenceLogprobs(NamedTuple):
+    logprobs: Floats
+    """[reference tokens]"""
+    spans: Spans
+    counts: Counts
+
+
+def _not_yet() -> Floats:
+    return np.empty(0, np.float32)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Trajectory:
+    """An engine makes it, and the other fields join in this order."""
+
+    key: Key
+    transcript: Transcript
+    logprobs: Floats
+    """[actions] The sampler's, at its temperature and before top-p."""
+    versions: Ints
+    """[actions] How many steps the weights that sampled the action had trained."""
+    counts: Mapping[str, Counts] = field(default_factory=dict)
+    """By role."""
+
+    scores: Mapping[str, Score] = field(default_factory=dict)
+    """By rewarder."""
+    reference: ReferenceLogprobs | None = None
+    values: Floats | None = None
+    """[actions] The critic's estimate before each action."""
+    reward: float = 0.0
+    """The scores, mixed."""
+    dropped: tuple[Dropped, ...] = ()
+
+    old_logprobs: Floats | None = None
+    """[actions] The trainer's before the step's updates, in a step that has a pass for them."""
+    token_rewards: Floats = field(default_factory=_not_yet)
+    """[actions] The reward, on the last action, less each action's KL penalty."""
+    advantages: Floats = field(default_factory=_not_yet)
+    """[actions]"""
+    returns: Floats = field(default_factory=_not_yet)
+    """[actions] The critic's targets."""
+
+    @property
+    def version(self) -> int:
+        """That of its oldest action."""
+        return int(self.versions.min())
+
+    @property
+    def tokens(self) -> int:
+        """Of prompt and response, in the policy's vocabulary."""
+        return len(self.transcript.prompt_ids) + len(self.logprobs)
+
+    def log_ratios(self, logprobs: Floats) -> Floats:
+        """[actions] Of the policy, with these log-probs, to the reference."""
+        if self.reference is None:
+            return np.zeros_like(logprobs)
+        return self.reference.spans.log_ratios(logprobs, self.reference.logprobs)
+
+    def with_reference(self, found: ReferenceLogprobs | Dropped) -> Self:
+        if isinstance(found, Dropped):
+            return self._overflowed(found)
+        return replace(self, reference=found, counts={**self.counts, "reference": found.counts})
+
+    def with_values(self, found: Values | Dropped) -> Self:
+        if isinstance(found, Dropped):
+            return self._overflowed(found)
+        return replace(self, values=found.values, counts={**self.counts, "critic": found.counts})
+
+    def _overflowed(self, dropped: Dropped) -> Self:
+        counts = {**self.counts, dropped.by: {"overflows": 1}}
+        return replace(self, dropped=(*self.dropped, dropped), counts=counts)

@@ -1,0 +1,39 @@
+"""Telling a role that drops some samples from one that has failed for good."""
+
+from collections.abc import Mapping, Sequence
+
+from actors.errors import RunError
+from actors.types.trajectory import Trajectory
+
+PATIENCE = 3
+"""Steps' worth of samples that may be dropped in a row."""
+_ANYONE = "*"
+
+
+def count_drops(
+    before: Mapping[str, int], batch: Sequence[Trajectory], steps: int
+) -> dict[str, int]:
+    """For each rewarder, and for all roles together: the samples dropped since one was not.
+
+    Raises when there are too many. A run of `steps` steps has less patience at its last one.
+    """
+    step, after = batch[0].key.step, dict(before)
+    asked = {_ANYONE: list(batch)} | {
+        f"rewards.{name}": [
+            t for t in batch if t.scores[name].error or t.scores[name].value is not None
+        ]
+        for name in batch[0].scores
+    }
+    for role, own in asked.items():
+        drops = [next((d for d in t.dropped if role in (d.by, _ANYONE)), None) for t in own]
+        if not own:
+            continue
+        after[role] = before.get(role, 0) + len(own) if all(drops) else 0
+        patience = min(PATIENCE - 1, step) if step == steps else PATIENCE
+        if after[role] >= patience * len(batch) and (first := drops[0]):
+            raise RunError(
+                f"{first.by}: {after[role]} samples in a row were dropped, so it seems to fail for "
+                f"good. For {own[0].transcript.row.name}: {first.reason.rstrip('.')}. "
+                "Mend that, and the same command resumes the run."
+            )
+    return after

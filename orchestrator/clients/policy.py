@@ -1,0 +1,90 @@
+"""The policy's client."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from actors.config import LossConfig, PolicyConfig, RolloutConfig
+from actors.rendezvous import World
+from actors.types.trajectory import Dropped, ReferenceLogprobs, Trajectory
+from actors.types.transcript import Floats
+from orchestrator.algorithm.minibatches import Minibatch
+from orchestrator.algorithm.schedule import lr_scale
+from orchestrator.clients.trainer import Trained, TrajectoryTrainerClient
+from orchestrator.cluster.fleet import Fleet
+from orchestrator.config.schema import RunConfig
+
+if TYPE_CHECKING:
+    from actors.roles.policy import Policy
+
+
+class PolicyClient(TrajectoryTrainerClient["Policy"]):
+    def __init__(
+        self,
+        fleet: Fleet,
+        config: PolicyConfig,
+        rollout: RolloutConfig,
+        loss: LossConfig,
+        run: RunConfig,
+    ) -> None:
+        seed = run.seed
+
+        def build(config: PolicyConfig, world: World) -> "Policy":
+            from actors.roles.policy import Policy
+
+            return Policy(config, rollout, loss, seed, world)
+
+        super().__init__(fleet.add_trainer("policy", config, build))
+        self._config = config
+        self._steps = run.steps
+        self._precision: str | None = None
+
+    async def is_fp32(self) -> bool:
+        if self._precision is None:
+            self._precision = (await self.group.each(lambda policy: policy.precision()))[0]
+        return self._precision == "fp32"
+
+    async def logprobs(self, batch: Sequence[Trajectory]) -> list[Floats]:
+        async with self.group.turn("logprobs"):
+            return await self._logprobs(batch)
+
+    async def with_old_logprobs(self, batch: Sequence[Trajectory]) -> list[Trajectory]:
+        return _with_old(batch, await self.logprobs(batch))
+
+    async def rounding_noise(self, batch: Sequence[Trajectory]) -> list[Floats]:
+        async with self.group.turn("rounding_noise"):
+            return await self._read(lambda policy, own: policy.rounding_noise(own), batch)
+
+    async def reference_logprobs(
+        self, batch: Sequence[Trajectory]
+    ) -> list[ReferenceLogprobs | Dropped]:
+        """With the adapters off. The caller holds the turn."""
+        return await self._read(lambda policy, own: policy.reference_logprobs(own), batch)
+
+    async def train(
+        self,
+        batch: Sequence[Trajectory],
+        minibatches: Sequence[Minibatch],
+        step: int,
+        kl_coef: float,
+        exact: bool,
+    ) -> Trained:
+        """In one turn. Its outputs are the log-probs before the first update."""
+        scale = lr_scale(self._config, step, self._steps)
+        async with self.group.turn("update"):
+            # A single update's own forward pass gives the old log-probs.
+            if len(minibatches) != 1 and batch[0].old_logprobs is None:
+                batch = _with_old(batch, await self._logprobs(batch))
+            trained = await self._train(
+                lambda policy, own: policy.update(own, scale, kl_coef, exact), batch, minibatches
+            )
+        old = [each.old_logprobs for each in batch if each.old_logprobs is not None]
+        trained = replace(trained, outputs=old or trained.outputs)
+        return trained.named("policy/", lr=scale * self._config.lr)
+
+    async def _logprobs(self, batch: Sequence[Trajectory]) -> list[Floats]:
+        return await self._read(lambda policy, own: policy.logprobs(own), batch)
+
+
+def _with_old(batch: Sequence[Trajectory], logprobs: Sequence[Floats]) -> list[Trajectory]:
+    return [replace(each, old_logprobs=old) for each, old in zip(batch, logprobs, strict=True)]

@@ -1,0 +1,56 @@
+"""The engines' client."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from actors.config import PolicyConfig, RolloutConfig
+from actors.rendezvous import World
+from actors.types.trajectory import Key, Request, Trajectory
+from orchestrator.clients.policy import PolicyClient
+from orchestrator.clients.queue import RoleQueue
+from orchestrator.clients.weight_sync import WeightSync
+from orchestrator.cluster.fleet import Fleet
+from orchestrator.cluster.worker import Worker
+
+if TYPE_CHECKING:
+    from actors.roles.rollout import Rollout
+
+
+class RolloutClient(RoleQueue["Rollout", Request, Trajectory]):
+    """Samples with the weights that `update_weights` sent last."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        config: RolloutConfig,
+        policy: PolicyClient,
+        model: PolicyConfig,
+        max_prompt_tokens: int,
+    ) -> None:
+        def build(config: RolloutConfig, _: World) -> "Rollout":
+            from actors.roles.rollout import Rollout
+
+            return Rollout(config, model, max_prompt_tokens)
+
+        group = fleet.add_replicas("rollout", config, build)
+        self._weights = WeightSync(group, policy, config.tensor_parallel, fleet.max_retries)
+        super().__init__(group, "generate", self._weights.catch_up)
+
+    async def update_weights(self, version: int) -> None:
+        """Send the policy's weights as they are now, once the requests under way have ended."""
+        await self.idle()
+        await self._weights.send(version)
+
+    def clear(self) -> None:
+        super().clear()
+        self._weights.forget()
+
+    def _replicas(self) -> list[Worker["Rollout"]]:
+        return self._weights.current()
+
+    async def _call(
+        self, replica: Worker["Rollout"], items: Sequence[Request]
+    ) -> dict[Key, Trajectory]:
+        version = self._weights.version
+        ended = await replica.call(lambda engine: engine.generate(items, version))
+        return {each.key: each for each in ended}

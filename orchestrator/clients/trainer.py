@@ -1,0 +1,135 @@
+"""What the clients of all roles that train have in common."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from actors.training.export import Export, export_checkpoint
+from actors.types.batches import Update, Weighted
+from actors.types.trajectory import Trajectory
+from actors.types.transcript import Floats, Transcript
+from orchestrator.algorithm.minibatches import Minibatch
+from orchestrator.cluster.trainers import Rollback, TrainerGroup
+from orchestrator.cluster.worker import WorkerLost
+from orchestrator.plan.shares import divide
+
+if TYPE_CHECKING:
+    from actors.training.trainer import Trainer
+
+R = TypeVar("R", bound="Trainer")
+E = TypeVar("E")
+A = TypeVar("A")
+T = TypeVar("T")
+
+_EXPORTING = 3600.0  # Seconds
+
+
+@dataclass(frozen=True)
+class Trained:
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    outputs: Sequence[Floats] = ()
+    """For each example, from the first forward pass that saw it."""
+
+    def named(self, prefix: str, **more: float) -> Self:
+        return replace(self, metrics={prefix + k: v for k, v in {**self.metrics, **more}.items()})
+
+
+class TrainerClient(ABC, Generic[R, E]):
+    """Of a role R that trains on examples of type E."""
+
+    def __init__(self, group: TrainerGroup[R]) -> None:
+        self.group = group
+        self.updates = 0
+        """Optimizer steps that are known to have ended since `restore`."""
+
+    async def restore(self, folder: Path | None, counters: dict[str, Any]) -> None:
+        """Start any workers that are missing, and load the checkpoint in `folder`, if given."""
+        self.updates = 0
+        try:
+            await self.group.start()
+        except WorkerLost as loss:
+            raise Rollback(loss) from None
+        if folder:
+            async with self.group.turn("load"):
+                await self.group.each(lambda trainer: trainer.load(folder, counters))
+
+    async def save(self, folder: Path) -> dict[str, Any]:
+        """Returns once the state is copied. The ranks go on writing it."""
+        async with self.group.turn("save"):
+            return (await self.group.each(lambda trainer: trainer.save(folder)))[0]
+
+    async def saved(self) -> dict[str, str] | None:
+        """The checksums of the files of the last `save`, once all are written."""
+        ranks = await self.group.each(lambda trainer: trainer.saved())
+        written = [files for files in ranks if files is not None]
+        return {k: v for each in written for k, v in each.items()} if written == ranks else None
+
+    async def stands_at(self, updates: int) -> bool:
+        """Whether no rank has gone further. An update that was abandoned may still have ended."""
+        return set(await self.group.each(lambda trainer: trainer.updates)) == {updates}
+
+    async def export(self, export: Export, folder: Path) -> None:
+        """On a worker, since the driver holds no weights."""
+        await self.group.scatter(lambda _, to: export_checkpoint(export, to), [folder], _EXPORTING)
+
+    @abstractmethod
+    def _shares(self, examples: Sequence[E]) -> list[list[int]]:
+        """The indices for each rank. A rank with none takes part all the same."""
+
+    async def _map(
+        self, method: Callable[[R, list[A]], list[T]], examples: Sequence[E], sent: Sequence[A]
+    ) -> list[T]:
+        """One result for each example, of which the ranks are `sent` this part."""
+        shares = self._shares(examples)
+        found = await self.group.scatter(method, [[sent[i] for i in share] for share in shares])
+        results = dict(zip(chain(*shares), chain(*found), strict=True))
+        return [results[index] for index in range(len(examples))]
+
+    async def _train(
+        self,
+        update: Callable[[R, list[Weighted[E]]], Update],
+        examples: Sequence[E],
+        minibatches: Sequence[Minibatch],
+    ) -> Trained:
+        steps: list[list[Update]] = []
+        outputs: dict[int, Floats] = {}
+        for minibatch in minibatches:
+            indices = list(minibatch)
+            shares = [[indices[i] for i in s] for s in self._shares([examples[i] for i in indices])]
+            batches = [[Weighted(examples[i], minibatch[i]) for i in share] for share in shares]
+            steps.append(await self.group.scatter(update, batches))
+            self.updates += 1
+            found = chain(*(each.outputs for each in steps[-1]))
+            outputs = dict(zip(chain(*shares), found, strict=True)) | outputs
+        return Trained(_means(steps), [outputs[index] for index in sorted(outputs)])
+
+
+class TrajectoryTrainerClient(TrainerClient[R, Trajectory]):
+    def _shares(self, examples: Sequence[Trajectory]) -> list[list[int]]:
+        prompts = [each.transcript.row.name for each in examples]
+        return divide([each.tokens for each in examples], self.group.size, kin=prompts)
+
+    async def _read(
+        self, method: Callable[[R, list[Transcript]], list[T]], batch: Sequence[Trajectory]
+    ) -> list[T]:
+        return await self._map(method, batch, [each.transcript for each in batch])
+
+
+def _means(steps: Sequence[Sequence[Update]]) -> dict[str, float]:
+    """From each rank's account of each optimizer step, to means over the steps."""
+    metrics: defaultdict[str, float] = defaultdict(float)
+    for update in chain(*steps):
+        for name, part in update.sums.items():
+            metrics[name] += part / len(steps)
+    norms = [ranks[0].grad_norm for ranks in steps if math.isfinite(ranks[0].grad_norm)]
+    if norms:
+        metrics["grad_norm"] = fmean(norms)
+    if len(norms) < len(steps):
+        metrics["skipped_updates"] = len(steps) - len(norms)
+    return dict(metrics)

@@ -1,0 +1,92 @@
+"""Workers as objects in the driver's own process, for debuggers and tests.
+
+Roles run on the main thread, one call at a time, since that is where debuggers and the signals
+of users' rules work. The driver's event loop moves to another thread.
+"""
+
+import asyncio
+import gc
+import os
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from actors.config import WorkersConfig
+from actors.errors import InputError
+from orchestrator.cluster.host import Host
+from orchestrator.cluster.worker import Process, Worker
+from orchestrator.plan.placement import Colocation, Need
+
+R = TypeVar("R")
+T = TypeVar("T")
+_Calls = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+
+
+class InProcessWorker(Worker[R]):
+    """It has no time limit, and an unforeseen error keeps its traceback and ends the run."""
+
+    def __init__(self, role: str, rank: int, gpus: Sequence[str], calls: _Calls) -> None:
+        super().__init__(role, rank, gpus)
+        self._host: Host[R] = Host()
+        self._calls = calls
+
+    async def prepare(self, log: Path, on_cpu: bool) -> None:
+        self.process = Process("here", "127.0.0.1", os.getpid(), os.cpu_count() or 1)
+
+    async def use_threads(self, threads: int) -> None:
+        """The roles share the process's own."""
+
+    async def ask(
+        self, request: Callable[[Host[R]], T], at_least: float = 0, concurrent: bool = False
+    ) -> T:
+        if concurrent:
+            return await asyncio.to_thread(request, self._host)
+        answer: Future[T] = Future()
+        self._calls.put((answer, partial(request, self._host)))
+        return await asyncio.wrap_future(answer)
+
+
+class InProcessCluster:
+    def __init__(self, roles: Mapping[str, WorkersConfig]) -> None:
+        import torch
+
+        # Nothing is reserved or offloaded, and the roles that compute take turns.
+        needs = {name: Need(0, None, Need.of(each, False).computes) for name, each in roles.items()}
+        self.colocations = [Colocation(name, {name: need}) for name, need in needs.items()]
+        self._gpus = ["0"] if torch.cuda.is_available() else []
+        self._calls: _Calls = SimpleQueue()
+
+    async def reserve(self, workers: Mapping[str, int]) -> None:
+        if any(count > 1 for count in workers.values()):
+            raise InputError("run.in_process: each role has one worker. Run on Ray to have more")
+
+    def trim(self, workers: Mapping[str, int]) -> None:
+        """Nothing is reserved."""
+
+    async def spawn(self, role: str, rank: int, timeout: float) -> InProcessWorker[Any]:
+        return InProcessWorker(role, rank, self._gpus, self._calls)
+
+    def run(self, driver: Coroutine[Any, Any, T]) -> T:
+        with ThreadPoolExecutor(1, "driver") as thread, closing(asyncio.new_event_loop()) as loop:
+            task = loop.create_task(driver)
+            running = thread.submit(loop.run_until_complete, task)
+            running.add_done_callback(lambda _: self._calls.put(None))
+            try:
+                self._serve()
+            finally:  # A signal may have ended that early.
+                loop.call_soon_threadsafe(task.cancel)
+                wait([running])
+                gc.unfreeze()
+            return running.result()
+
+    def _serve(self) -> None:
+        for answer, call in iter(self._calls.get, None):
+            if answer.set_running_or_notify_cancel():
+                try:
+                    answer.set_result(call())
+                except Exception as error:
+                    answer.set_exception(error)

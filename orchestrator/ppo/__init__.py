@@ -1,1 +1,0 @@
-"""What the PPO step in `orchestrator.stages.ppo` is written in."""

@@ -1,0 +1,1 @@
+"""Trajectories on their way from a prompt to a step: admission, scoring and the buffer."""

@@ -1,0 +1,42 @@
+"""The clients of a PPO run."""
+
+from typing import NamedTuple, Self
+
+from orchestrator.algorithm.rewards import RewardMix
+from orchestrator.clients.critic import CriticClient
+from orchestrator.clients.policy import PolicyClient
+from orchestrator.clients.reference import ReferenceClient, SharedReferenceClient
+from orchestrator.clients.rewarder import RewarderClient
+from orchestrator.clients.rollout import RolloutClient
+from orchestrator.cluster.fleet import Fleet
+from orchestrator.config.schema import TrainConfig
+from orchestrator.rollout.pipeline import Pipeline
+
+
+class Roles(NamedTuple):
+    policy: PolicyClient
+    critic: CriticClient | None
+    pipeline: Pipeline
+
+    @classmethod
+    def of(
+        cls, config: TrainConfig, fleet: Fleet, fingerprint: str, max_prompt_tokens: int
+    ) -> Self:
+        """Adds their worker groups to the fleet. `fingerprint` is of the policy's tokenizer."""
+        algorithm, sampling, run = config.algorithm, config.rollout, config.run
+        policy = PolicyClient(fleet, config.policy, sampling, algorithm, run)
+        critic = None
+        if algorithm.needs_critic:
+            critic = CriticClient(fleet, config.critic, algorithm, sampling.max_new_tokens, run)
+        rollout = RolloutClient(fleet, sampling, policy, config.policy, max_prompt_tokens)
+        reference: ReferenceClient | SharedReferenceClient | None = None
+        if "reference" in config.roles():
+            reference = ReferenceClient(fleet, config.reference, fingerprint, sampling.temperature)
+        elif algorithm.kl_coef:
+            reference = SharedReferenceClient(policy)
+        rewarders = {
+            name: RewarderClient(fleet, name, each, run.in_process)
+            for name, each in config.rewards.items()
+        }
+        applies = RewardMix(config.rewards).applies
+        return cls(policy, critic, Pipeline(rollout, reference, rewarders, applies))

@@ -29,9 +29,8 @@ def bounded(
     at_most: float | None = None,
 ) -> Any:
     """A number that the config loader holds to a range."""
-    return field(
-        default=default, metadata={"at_least": at_least, "above": above, "at_most": at_most}
-    )
+    bounds = {"ge": at_least, "gt": above, "le": at_most, "allow_inf_nan": False}
+    return field(default=default, metadata={"bounds": bounds})
 
 
 def local_file(default: str | None) -> Any:

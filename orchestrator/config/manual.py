@@ -51,7 +51,7 @@ _SHARED: dict[type[Section], str] = {
     EndpointConfig: "Server settings",
 }
 _TYPES = {int: "integer", float: "number", bool: "boolean", str: "text", type(None): "null"}
-_BOUNDS = {"at_least": "≥", "above": ">", "at_most": "≤"}
+_BOUNDS = {"ge": "≥", "gt": ">", "le": "≤"}
 
 
 def page() -> str:
@@ -105,7 +105,9 @@ def _rows(schema: type[Section]) -> Iterator[str]:
         name, hint = setting.name, hints[setting.name]
         if section_class(hint) is hint or (name == "kind" and setting.default != REQUIRED):
             continue
-        bounds = ((sign, setting.metadata.get(key)) for key, sign in _BOUNDS.items())
+        bounds = (
+            (sign, setting.metadata.get("bounds", {}).get(key)) for key, sign in _BOUNDS.items()
+        )
         limits = "".join(f", {sign} {limit}" for sign, limit in bounds if limit is not None)
         cells = (f"`{name}`", _takes(hint) + limits, _default(setting), meanings[name])
         yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"

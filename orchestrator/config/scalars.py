@@ -54,7 +54,7 @@ def parse_override(key: str, text: str, schema: type, settings: Any) -> Any:
     for name in re.findall(r"[^.\[\]]+", key):
         hint = _part(hint, settings, name)
         settings = settings.get(name) if isinstance(settings, dict) else None
-    if _options(hint) != [str] or text.strip() in ("", "~", "null", "Null", "NULL"):
+    if options(hint) != [str] or text.strip() in ("", "~", "null", "Null", "NULL"):
         return parse(text)
     with suppress(yaml.YAMLError):
         if text.startswith(("'", '"')) and isinstance(quoted := parse(text), str):
@@ -73,12 +73,14 @@ def settle(hint: Any, given: Any) -> Any:
         return given
     # In a free-form mapping only the look can decide. Nobody writes a number as 007 or 12:30.
     odd = hint is Any and not isinstance(given.value, bool) and not _USUAL_NUMBER.fullmatch(given)
-    return str(given) if odd or {str, Source} & set(_options(hint)) else given.value
+    return str(given) if odd or {str, Source} & set(options(hint)) else given.value
 
 
-def _options(hint: Any) -> list[Any]:
-    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
-    return [option for option in options if option is not NoneType]
+def options(hint: Any) -> list[Any]:
+    """The types that a setting takes, apart from null."""
+    if get_origin(hint) in (Union, UnionType):
+        return [option for option in get_args(hint) if option is not NoneType]
+    return [hint]
 
 
 def _part(hint: Any, given: Any, name: str) -> Any:
@@ -94,7 +96,7 @@ def _part(hint: Any, given: Any, name: str) -> Any:
         return _FILES
     if hint is _FILES:
         return hint
-    for option in _options(hint):
+    for option in options(hint):
         if is_dataclass(option):
             return get_type_hints(option).get(name, Any)
         if get_origin(option) in (list, dict, Mapping):

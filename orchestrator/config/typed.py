@@ -1,21 +1,34 @@
 """From plain settings to config classes, with every problem found and named."""
 
 import difflib
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import Field, dataclass, field, fields, is_dataclass, make_dataclass
-from typing import Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields, is_dataclass
+from enum import EnumType
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from pydantic import Field, PydanticSchemaGenerationError, TypeAdapter, ValidationError
 
 from actors.errors import InputError
 from actors.rewards import RewarderConfig, rewarder_class
 from actors.settings import REQUIRED, Section
+from orchestrator.config.scalars import options
 
 S = TypeVar("S", bound=Section)
-_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-_TEXT = (str, str | None)
+_TYPE_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    list: "a list, as in [a, b]",
+    dict: "a mapping, as in {a: b}",
+    type(None): "null",
+}
+_OUT_OF_RANGE = {
+    "greater_than_equal": "must be at least {ge}",
+    "greater_than": "must be above {gt}",
+    "less_than_equal": "must be at most {le}",
+    "finite_number": "needs a finite number",
+}
 
 
 def build(schema: type[S], settings: Any) -> S:
@@ -28,8 +41,7 @@ def build(schema: type[S], settings: Any) -> S:
 
 def section_class(hint: Any) -> type[Section] | None:
     """The class of a setting that is itself a section, optional or not."""
-    options = (hint, *get_args(hint)[:1])
-    return next((o for o in options if isinstance(o, type) and issubclass(o, Section)), None)
+    return next((o for o in options(hint) if isinstance(o, type) and issubclass(o, Section)), None)
 
 
 @dataclass
@@ -58,8 +70,8 @@ class _Builder:
                     continue
                 given = {}
             if given != REQUIRED:
-                values[name] = self._value(hints[name], given, key)
-                self.problems += _out_of_range(setting, values[name], key)
+                bounds = setting.metadata.get("bounds", {})
+                values[name] = self._value(hints[name], given, key, **bounds)
             elif setting.default == REQUIRED and name not in misspelt:
                 self._note(key, f"this setting is needed. Add it, or pass {key}=...")
         if len(self.problems) > before:
@@ -68,7 +80,7 @@ class _Builder:
         self.problems += [prefix + problem for problem in section.problems()]
         return section
 
-    def _value(self, hint: Any, given: Any, key: str) -> Any:
+    def _value(self, hint: Any, given: Any, key: str, **bounds: Any) -> Any:
         origin, inner = get_origin(hint), get_args(hint)
         if hint is Any or (given is None and type(None) in inner):
             return given
@@ -81,15 +93,18 @@ class _Builder:
             named = (given or {}).items()
             kept = ((k, v) for k, v in named if v is not None or inner[1] is not RewarderConfig)
             return {str(k): self._value(inner[1], v, f"{key}.{k}") for k, v in kept}
-        lists = (option for option in (hint, *inner[:1]) if get_origin(option) is list)
-        if (listing := next(lists, None)) and isinstance(given, list | None):
+        if get_origin(listing := options(hint)[0]) is list and isinstance(given, list | None):
             (item,) = get_args(listing)
             return [self._value(item, v, f"{key}[{i}]") for i, v in enumerate(given or [])]
         try:
-            return _scalar(hint, given)
-        except (OmegaConfBaseException, TypeError, ValueError):
-            self._note(key, f"needs {_describe(hint)}, not {given!r}{_advice(hint, given)}")
-            return None
+            return _scalar(hint, given, bounds)
+        except ValidationError as error:
+            limit = _OUT_OF_RANGE.get(error.errors()[0]["type"], "").format(**bounds)
+        except (TypeError, PydanticSchemaGenerationError):
+            limit = ""
+        need = limit or f"needs {_describe(hint)}"
+        self._note(key, f"{need}, not {given!r}{_advice(hint, given)}")
+        return None
 
     def _rewarder(self, settings: Any, key: str) -> Section | None:
         if not isinstance(settings, dict):
@@ -98,13 +113,14 @@ class _Builder:
         if "kind" not in settings:
             self._note(f"{key}.kind", "this setting is needed: model, rule, http or judge")
             return None
+        kind = settings["kind"] if isinstance(settings["kind"], str) else str(settings["kind"])
         try:
-            return self.section(rewarder_class(str(settings["kind"])).Config, settings, f"{key}.")
+            return self.section(rewarder_class(kind).Config, settings, f"{key}.")
         except InputError as error:
             self._note(f"{key}.kind", str(error))
             return None
 
-    def _suggestion(self, key: str, here: Iterable[str], prefix: str) -> str:
+    def _suggestion(self, key: str, here: Collection[str], prefix: str) -> str:
         if "." in key:
             section, _, rest = key.partition(".")
             return f"In a file, nest it: {section}: {{{rest}: ...}}"
@@ -123,62 +139,49 @@ class _Builder:
         self.problems.append(f"{key}: {problem}")
 
 
-def _scalar(hint: Any, given: Any) -> Any:
-    """OmegaConf's conversions, less those that would change what the user meant."""
-    if isinstance(given, str) and hint in _TEXT:
-        return given  # As it is, since OmegaConf would look for interpolations a second time.
-    if (
-        (hint in _TEXT and type(given) is not int)  # YAML has turned `no` or `1.10` into another.
-        or (hint is bool and type(given) is int and given not in (0, 1))
-        or isinstance(given, list | dict)
-        or get_origin(hint) in (list, dict)
-    ):
+def _scalar(hint: Any, given: Any, bounds: dict[str, Any]) -> Any:
+    """pydantic's conversion and range check, after the cases in which a config needs another."""
+    kinds = options(hint)
+    if isinstance(given, list | dict) and hint not in (list, dict):
         raise TypeError
-    if isinstance(given, float) and given.is_integer() and hint in (int, int | None):
-        return int(given)  # 1e4
-    if type(given) is int and hint in (float, float | None):
-        return float(given)
-    typed = OmegaConf.structured(make_dataclass("Setting", [("value", hint)]))
-    OmegaConf.update(typed, "value", str(given) if isinstance(given, str) else given)
-    return typed.value
+    if isinstance(given, str) and str in kinds:
+        return given  # pydantic's copy would lose the mark of text from the environment.
+    if type(given) is int and kinds == [str]:
+        return str(given)
+    if isinstance(given, str) and kinds == [bool] and given.strip().removeprefix("-").isdecimal():
+        return int(given) != 0  # As in DEBUG=2.
+    if isinstance(given, float) and kinds == [int] and given.is_integer():
+        given = int(given)  # pydantic stops at 64 bits.
+    if isinstance(enum := kinds[0], EnumType):  # By name too, which is how OmegaConf dumps it.
+        given = enum.__members__.get(str(given).removeprefix(f"{enum.__name__}."), given)
+    adapter: TypeAdapter[Any] = TypeAdapter(Annotated[hint, Field(**bounds)])
+    return adapter.validate_python(given, strict=isinstance(given, bool))  # True is no number.
 
 
-def _out_of_range(setting: Field[Any], value: Any, key: str) -> Iterator[str]:
-    if value is None or "at_least" not in setting.metadata:
-        return
-    low, above, high = (setting.metadata[name] for name in ("at_least", "above", "at_most"))
-    if isinstance(value, float) and not math.isfinite(value):
-        yield f"{key}: needs a finite number, not {value}"
-    elif low is not None and value < low:
-        yield f"{key}: must be at least {low}, not {value}"
-    elif above is not None and value <= above:
-        yield f"{key}: must be above {above}, not {value}"
-    elif high is not None and value > high:
-        yield f"{key}: must be at most {high}, not {value}"
-
-
-def _closest(word: str, options: Iterable[str], cutoff: float = 0.6) -> str | None:
-    options = list(options)
+def _closest(word: str, choices: Collection[str], cutoff: float = 0.6) -> str | None:
     initials = "".join(part[:1] for part in word.split("_"))  # learning_rate is lr
-    if initials in options:
+    if initials in choices:
         return initials
-    return next(iter(difflib.get_close_matches(word.lower(), options, 1, cutoff)), None)
+    return next(iter(difflib.get_close_matches(word.lower(), choices, 1, cutoff)), None)
 
 
 def _advice(hint: Any, given: Any) -> str:
-    if hint in _TEXT and isinstance(given, bool | float):
+    if options(hint) == [str] and isinstance(given, bool | float):
         return ". Put it in quotes"
-    near = _closest(str(given), get_args(hint)) if get_origin(hint) is Literal else None
+    near = _closest(str(given), _choices(hint))
     return f". Did you mean {near}?" if near else ""
 
 
+def _choices(hint: Any) -> list[str]:
+    if isinstance(hint, EnumType):
+        return list(hint.__members__)
+    return list(map(str, get_args(hint))) if get_origin(hint) is Literal else []
+
+
 def _describe(hint: Any) -> str:
-    origin = get_origin(hint)
-    if origin is Literal:
-        return "one of " + ", ".join(get_args(hint))
-    if origin in (list, dict):
-        return "a list, as in [a, b]" if origin is list else "a mapping, as in {a: b}"
-    if origin is not None:
-        options = (o for o in get_args(hint) if o is not int or float not in get_args(hint))
-        return " or ".join(_describe(option) for option in options)
-    return _TYPE_NAMES.get(hint, "null")
+    origin, inner = get_origin(hint), get_args(hint)
+    if choices := _choices(hint):
+        return "one of " + ", ".join(choices)
+    if options(hint) != [hint]:
+        return " or ".join(_describe(o) for o in inner if o is not int or float not in inner)
+    return _TYPE_NAMES.get(origin or hint, f"a {hint.__name__}")

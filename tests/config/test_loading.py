@@ -67,6 +67,8 @@ def test_every_recipe_loads_by_name_from_any_folder_and_survives_a_dump(path):
         ("run.steps=many", "run.steps: needs a whole number, not 'many'"),
         ("run.steps=2.5", "needs a whole number, not 2.5"),
         ("run.steps=true", "needs a whole number, not True"),
+        ("run.steps=false", "needs a whole number, not False"),
+        ("run.seed=4294967296", "must be at most 4294967295, not 4294967296"),
         ("run.steps=", "needs a whole number, not None"),
         ("run.steps=0", "must be at least 1, not 0"),
         ("policy.lr=.nan", "needs a finite number"),
@@ -225,7 +227,9 @@ def test_text_from_the_environment_is_used_but_never_dumped(overrides):
     assert SECRET not in dump(config)
 
 
-@pytest.mark.parametrize("key", ["run.steps", "rollout.engine", "rollout.stop", "policy"])
+@pytest.mark.parametrize(
+    "key", ["run.steps", "rollout.engine", "rollout.stop", "policy", "rewards.short.kind"]
+)
 def test_text_from_the_environment_stays_out_of_errors(key):
     message = refusal(key + "=${oc.env:HIDDEN}")
     assert SECRET not in message

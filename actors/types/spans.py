@@ -7,6 +7,11 @@ import numpy as np
 
 from actors.types.transcript import Floats, Ints
 
+UNSEEN_LOG_RATIO = 1.0
+"""Of an action that the reference cannot see. Its own log-prob would earn reward, and so would 0:
+a chance p of such actions lowers the others' expected log-ratio by -(1 - p) log(1 - p), at most p.
+"""
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Spans:
@@ -14,12 +19,14 @@ class Spans:
     """[actions] The action that closes the span of each action."""
     reads: Ints
     """[reads] The action that closes the span of each of the reference's tokens."""
+    unseen: Ints
+    """[unseen actions] Those that spell no text, and that no terminator answers."""
 
     @classmethod
     def identity(cls, count: int) -> Self:
         """For a shared vocabulary, where every action is a span."""
         each = np.arange(count, dtype=np.int32)
-        return cls(each, each)
+        return cls(each, each, unseen=np.empty(0, np.int32))
 
     @classmethod
     def between(cls, action_ends: Ints, token_ends: Ints, tokens: int) -> Self:
@@ -34,14 +41,21 @@ class Spans:
         closes, closed = edges[edge] == action_ends, before_edge[edge]
         closes[-1:], closed[-1:] = True, tokens
         closers = np.flatnonzero(closes).astype(np.int32)
+        unseen = np.diff(action_ends, prepend=0) == 0
+        unseen[-1:] &= tokens == len(token_ends)
         return cls(
             actions=np.repeat(closers, np.diff(closers, prepend=-1)),
             reads=np.repeat(closers, np.diff(closed[closers], prepend=0)),
+            unseen=np.flatnonzero(unseen).astype(np.int32),
         )
 
     def log_ratios(self, policy_logprobs: Floats, reference_logprobs: Floats) -> Floats:
         """[actions], [reads] -> [actions]. A span's log-ratio lands on its last action."""
         count = len(self.actions)
-        policy = np.bincount(self.actions, policy_logprobs, count)
+        seen = policy_logprobs.copy()
+        seen[self.unseen] = 0
+        policy = np.bincount(self.actions, seen, count)
         reference = np.bincount(self.reads, reference_logprobs, count)
-        return (policy - reference).astype(np.float32)
+        ratios = (policy - reference).astype(np.float32)
+        ratios[self.unseen] += UNSEEN_LOG_RATIO
+        return ratios

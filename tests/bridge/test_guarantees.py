@@ -165,6 +165,9 @@ def usual_encoding(name, text):
 def test_b5_log_ratios_sum_to_the_difference_of_the_log_probabilities(name, parts, finished):
     actions = actions_of(name, parts) + policy(name).stop_ids[:finished]
     transcript = sample(name, actions)
+    own = fake_logprobs(actions)
+    written = actions[:-1] if transcript.finish == "eos" else actions
+    own[[n for n, index in enumerate(written) if not load(name).segmenter.spell([index])]] = 1
     for other in set(LOSSLESS) - {name}:
         expected = usual_encoding(other, transcript.text)
         if actions and actions[-1] in policy(name).stop_ids:
@@ -173,7 +176,7 @@ def test_b5_log_ratios_sum_to_the_difference_of_the_log_probabilities(name, part
         assert tokens.ids[tokens.reads + 1].tolist() == expected
         ratios = spans.log_ratios(fake_logprobs(actions), fake_logprobs(expected))
         assert ratios.shape == (len(actions),)
-        total = fake_logprobs(actions).sum() - fake_logprobs(expected).sum()
+        total = own.sum() - fake_logprobs(expected).sum()
         assert ratios.sum() == pytest.approx(total, abs=1e-3)
 
 

@@ -118,7 +118,39 @@ def test_b5_each_span_lands_on_its_last_action():
     transcript = sampled([*byte_ids(b"ab"), 1, *byte_ids(b"c"), EOS])
     spans = pickle.loads(pickle.dumps(reference("bpe", "bytes").encode(transcript)[1]))
     ratios = spans.log_ratios(-np.array([1, 2, 4, 8, 16.0]), -np.array([0.5, 0.25, 0.125]))
-    assert ratios.tolist() == [0, -2.5, -4, -7.75, -15.875]
+    assert ratios.tolist() == [0, -2.5, 1, -7.75, -15.875]
+
+
+@pytest.mark.parametrize("ending", [[EOS], []])
+@pytest.mark.parametrize("place", range(4))
+def test_a_control_token_costs_a_nat_wherever_it_stands_however_unlikely(place, ending):
+    def ratios(actions):
+        tokens, spans = reference("bpe", "bytes").encode(sampled(actions))
+        own = np.where(np.array(actions) == 1, -30.0, -2.0)
+        return spans.log_ratios(own, -np.ones(len(tokens.reads))).tolist()
+
+    plain = [*byte_ids(b"abc"), *ending]
+    expected = ratios(plain)
+    expected[place:place] = [1, 1]
+    assert ratios([*plain[:place], 1, 1, *plain[place:]]) == expected
+
+
+@pytest.mark.parametrize(("terminator", "expected"), [(None, -30 + 2), ("", 1)])
+def test_an_end_token_is_unseen_only_by_a_reference_without_a_terminator(terminator, expected):
+    tokens, spans = reference("bpe", "bytes", terminator=terminator).encode(sampled([EOS]))
+    ratios = spans.log_ratios(np.array([-30.0]), np.full(len(tokens.reads), -2.0))
+    assert ratios.tolist() == [expected]
+
+
+@pytest.mark.parametrize("chance", [0.001, 0.1, 0.5, 0.99])
+def test_no_chance_of_a_control_token_makes_the_expected_kl_negative(chance):
+    # Both models are sure of the text "a". The policy may put a control token before it.
+    def kl(actions, probabilities):
+        _, spans = reference("bpe", "bytes").encode(sampled(actions))
+        return spans.log_ratios(np.log(probabilities), np.zeros(1)).sum()
+
+    a = byte_ids(b"a")
+    assert chance * kl([1, *a], [chance, 1]) + (1 - chance) * kl(a, [1 - chance]) > 0
 
 
 def test_b5_spans_stay_small_after_normalised_and_invalid_bytes():

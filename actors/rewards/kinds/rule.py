@@ -9,7 +9,9 @@ from actors.errors import RunError
 from actors.rewards.columns import missing_label
 from actors.rewards.rewarder import Rewarder, RewarderConfig, Score, scoring_error
 from actors.rewards.rules import builtin, source
-from actors.rewards.rules.process import Call, RuleProcess, Stopped
+from actors.rewards.rules.calls import Call
+from actors.rewards.rules.inline import InlineRule
+from actors.rewards.rules.process import RuleProcess, Stopped
 from actors.rewards.rules.signatures import SIGNATURES, Rule
 from actors.settings import REQUIRED, bounded, local_file
 from actors.types.transcript import Transcript
@@ -42,10 +44,12 @@ class RuleRewarder(Rewarder):
     Config = RuleConfig
     config: RuleConfig
 
-    def __init__(self, name: str, config: RuleConfig) -> None:
+    def __init__(self, name: str, config: RuleConfig, inline: bool = False) -> None:
+        """With `inline` the rule runs in the calling thread, without a deadline, for debugging."""
         super().__init__(name, config)
         rule = Rule(config.function, config.signature, config.args, config.label_key)
-        self.process = RuleProcess(f"rewards.{name}", rule, config.deadline)
+        role = f"rewards.{name}"
+        self.rule = InlineRule(role, rule) if inline else RuleProcess(role, rule, config.deadline)
 
     @classmethod
     def check(cls, name: str, config: RuleConfig, columns: Collection[str] | None) -> list[str]:
@@ -73,7 +77,7 @@ class RuleRewarder(Rewarder):
         while rounds:
             calls = rounds.popleft()
             try:
-                for call, result in self.process.run(calls, transcripts):
+                for call, result in self.rule.run(calls, transcripts):
                     if not isinstance(result, str):
                         scores.update(zip(call, result, strict=True))
                     elif len(call) == 1:
@@ -103,4 +107,4 @@ class RuleRewarder(Rewarder):
         return Score(error=str(stop))
 
     def close(self) -> None:
-        self.process.stop()
+        self.rule.stop()

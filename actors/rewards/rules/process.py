@@ -12,11 +12,9 @@ from typing import Any
 
 from actors.errors import InputError
 from actors.rewards.rewarder import Score
+from actors.rewards.rules.calls import Call
 from actors.rewards.rules.signatures import Rule
 from actors.types.transcript import Transcript
-
-Call = tuple[int, ...]
-"""The samples that one call of the function gets, by index."""
 
 LOAD_SECONDS = 300.0
 CHILD = (

@@ -18,7 +18,7 @@ _PACKAGE = "rule_folder"
 
 
 def load(reference: str) -> Callable[..., Any]:
-    """Import the function. This runs user code and extends `sys.path`, so only the child does."""
+    """Import the function. This runs user code and extends `sys.path`, so no check does."""
     place, _, name = reference.rpartition(":")
     sys.path.append(str(Path.cwd()))
     is_file = place.endswith(".py")
@@ -62,10 +62,13 @@ def _import_package(path: Path) -> str:
     """Import the file's folder, under a name of ours: its own may be taken, as `math` is."""
     root = imports.root_of(path)
     sys.path.append(str(root))  # A package may import itself by its own name too.
-    spec = ModuleSpec(_PACKAGE, None)
+    package = _PACKAGE
+    while package in sys.modules:  # Inline rules share a process.
+        package += "_"
+    spec = ModuleSpec(package, None)
     spec.submodule_search_locations = [str(root)]
-    sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
-    name = ".".join([_PACKAGE, *path.parent.relative_to(root).parts])
+    sys.modules[package] = importlib.util.module_from_spec(spec)
+    name = ".".join([package, *path.parent.relative_to(root).parts])
     importlib.import_module(name)
     return name
 

@@ -30,13 +30,14 @@ class MockServer:
     `faults` are played first, one for each request. Each is None (no fault), a status,
     `(status, headers)`, bytes (the body of a 200), "stall", "trickle" or "hangup".
     After them, a share `fault_rate` of the requests gets 429 or 503.
+    While the attribute `down` is a fault, every request gets that.
     `latency` is seconds, or a function of the request's body. With a `key`, a request without it
     gets 401. Every error body echoes the Authorization header, as careless servers do.
     """
 
     def __init__(self, *, faults=(), fault_rate=0.0, latency=0.0, key=None, seed=0):
         self.faults, self.fault_rate = deque(faults), fault_rate
-        self.latency, self.key = latency, key
+        self.latency, self.key, self.down = latency, key, None
         self.requests, self.failed, self.peak = [], 0, 0
         self._active, self._random = 0, random.Random(seed)
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -80,6 +81,8 @@ class MockServer:
     def _next_fault(self, authorization):
         if self.key and authorization != f"Bearer {self.key}":
             return 401
+        if self.down:
+            return self.down
         if self.faults:
             return self.faults.popleft()
         if self._random.random() < self.fault_rate:

@@ -5,7 +5,7 @@ import json
 import os
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, Self
 
@@ -13,16 +13,19 @@ import httpx
 import tenacity
 
 from actors.errors import InputError, RunError
+from actors.progress import report_progress
+from actors.rewards.outage import WAIT_SECONDS, Outage
 from actors.rewards.rewarder import RewarderConfig, scoring_error, variable_name
 from actors.settings import bounded
 from actors.types.transcript import Row
 
 BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, max=10)
-TRANSIENT = {408, 425, 429}
-"""Worth another try, like every 5xx."""
+UNAVAILABLE = {408, 425, 429, 502, 503, 504, 529}
+"""What a server that is down or overloaded says, or its proxy. Other 5xx are only tried again."""
 REJECTED = {400, 413, 422}
 """About this request's content. Any other refusal would meet every request alike."""
 MAX_REPLY_BYTES = 64 * 2**20
+RETRIES = 10
 
 
 @dataclass(kw_only=True)
@@ -37,8 +40,13 @@ class EndpointConfig(RewarderConfig):
     """Rate limit for all workers together, retries included. Null: none."""
     request_timeout: float = bounded(60.0, above=0)
     """Seconds that one request may take, from connecting to the reply's last byte."""
-    retries: int = bounded(10, at_least=0)
+    retries: int = bounded(RETRIES, at_least=0)
     """Further tries after a time-out, a broken connection, or status 408, 425, 429 or 5xx."""
+    wait_for_server: float | None = bounded(None, at_least=0)
+    """Seconds to wait out an outage. Null: 600; 180 before any answer; 0 if `retries` < 10."""
+
+    def standalone(self) -> Self:
+        return replace(super().standalone(), wait_for_server=self.wait_for_server or 0.0)
 
 
 def url_problems(key: str, url: str) -> Iterator[str]:
@@ -71,19 +79,22 @@ class HttpReply:
 
 
 class _Transient(Exception):
-    def __init__(self, reason: str, retry_after: float = 0.0) -> None:
+    def __init__(self, reason: str, status: int | None = None, retry_after: float = 0.0) -> None:
         super().__init__(reason)
         self.retry_after = retry_after
+        self.unavailable = status is None or status in UNAVAILABLE
+        self.throttled = status == 429 or retry_after > 0
 
-    @classmethod
-    def of(cls, reason: str, headers: httpx.Headers) -> Self:
-        """Retry-After is either seconds or a date."""
-        header = headers.get("retry-after", "")
-        try:
-            return cls(reason, max(0.0, float(header)))
-        except ValueError:
-            date = parsedate_tz(header)
-            return cls(reason, mktime_tz(date) - time.time() if date else 0.0)
+
+@dataclass
+class _Tries:
+    """One request's failures so far."""
+
+    failed: int = 0
+    counted: int = 0
+    """Those that no outage explains, and that use up `retries`."""
+    answers: int | None = None
+    """`Outage.answers` at the last one."""
 
 
 class Endpoint:
@@ -93,15 +104,18 @@ class Endpoint:
         self.key = _read_key(name, config.api_key_env)
         self.tls = httpx.create_ssl_context()  # Slow to build, so kept between calls.
         self.next_slot = 0.0
+        wait = config.wait_for_server
+        hurried = wait is None and config.retries < RETRIES
+        self.outage = Outage(name, self.shown, 0.0 if hurried else wait)
+        self.last_accepted: bytes | None = None
+        self.abandoned: str | None = None
+        """Why this call's remaining requests are not sent: the wait for the server ran out."""
 
-    def deadline(self) -> float:
-        """When a call that starts now gives up: early enough not to count as a hung worker."""
-        return time.monotonic() + 0.9 * self.config.timeout
-
-    def post(self, requests: Sequence[HttpRequest], deadline: float) -> list[HttpReply]:
+    def post(self, requests: Sequence[HttpRequest]) -> list[HttpReply]:
         """One reply for each request, in order. A RunError in one cancels the others."""
+        self.abandoned = None
         try:
-            return asyncio.run(self._post_all(requests, deadline))
+            return asyncio.run(self._post_all(requests))
         except* RunError as errors:
             first = errors.exceptions[0]
         raise first from None
@@ -123,7 +137,7 @@ class Endpoint:
         shown = self.redact(str(self.redact(found)))
         return repr(shown if len(shown) <= 400 else f"{shown[:250]} ... {shown[-150:]}")
 
-    async def _post_all(self, requests: Sequence[HttpRequest], deadline: float) -> list[HttpReply]:
+    async def _post_all(self, requests: Sequence[HttpRequest]) -> list[HttpReply]:
         slots = asyncio.Semaphore(self.config.concurrency)
         headers = {"Content-Type": "application/json"}
         if self.key:
@@ -131,51 +145,90 @@ class Endpoint:
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
         client = httpx.AsyncClient(headers=headers, verify=self.tls, limits=limits, timeout=None)
         async with client, asyncio.TaskGroup() as group:
-            tasks = [
-                group.create_task(self._persist(client, slots, request, deadline))
-                for request in requests
-            ]
-        return [task.result() for task in tasks]
+            heartbeat = group.create_task(self._heartbeat())
+            replies = await asyncio.gather(
+                *(group.create_task(self._reply(client, slots, request)) for request in requests)
+            )
+            heartbeat.cancel()
+        return replies
 
-    async def _persist(
-        self,
-        client: httpx.AsyncClient,
-        slots: asyncio.Semaphore,
-        request: HttpRequest,
-        deadline: float,
+    async def _heartbeat(self) -> None:
+        """Every wait here has a limit of its own, so a worker whose loop runs is not hung."""
+        while True:
+            report_progress()
+            await asyncio.sleep(min(1.0, self.config.timeout / 4))
+
+    async def _reply(
+        self, client: httpx.AsyncClient, slots: asyncio.Semaphore, request: HttpRequest
     ) -> HttpReply:
-        def too_late(state: tenacity.RetryCallState) -> bool:
-            return time.monotonic() + state.upcoming_sleep > deadline
-
         content = json.dumps(request.body, default=str).encode()
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(_Transient),
-            wait=_wait,
-            stop=lambda state: state.attempt_number > self.config.retries or too_late(state),
-            reraise=True,
-        )
-        retries = 0
-        try:
-            # The slot is kept while backing off, so a struggling server sees less load.
-            async with asyncio.timeout(deadline - time.monotonic()), slots:
-                async for attempt in retrying:
-                    retries = attempt.retry_state.attempt_number - 1
-                    with attempt:
-                        return await self._send(client, content, retries)
-        except _Transient as error:
-            reason = f"gave up on {self.shown} after try {retries + 1}: {error}"
-        except TimeoutError:
-            reason = f"{self.shown} gave no score within rewards.{self.name}.timeout"
+        tries = _Tries()
+        # The slot is kept while backing off, so a struggling server sees less load.
+        async with slots:
+            reply = self.abandoned or await self._persist(client, content, tries)
+        if isinstance(reply, HttpReply):
+            return reply
         if self.config.on_error == "fail":
             # The run ends either way, so do not sit out the retries of the other requests.
-            raise scoring_error(self.name, request.row, reason)
-        return HttpReply(error=reason, retries=retries)
+            raise scoring_error(self.name, request.row, reply)
+        return HttpReply(error=reply, retries=max(tries.failed - 1, 0))
+
+    async def _persist(
+        self, client: httpx.AsyncClient, content: bytes, tries: _Tries
+    ) -> HttpReply | str:
+        """The reply, or the reason for giving up."""
+
+        async def attempt() -> HttpReply | str:
+            try:
+                return await self._send(client, content, tries.failed)
+            except _Transient as error:
+                if reason := await self._reason_to_stop(client, error, tries):
+                    return reason
+                raise
+
+        retry = tenacity.retry_if_exception_type(_Transient)
+        return await tenacity.AsyncRetrying(retry=retry, wait=_wait)(attempt)
+
+    async def _reason_to_stop(
+        self, client: httpx.AsyncClient, error: _Transient, tries: _Tries
+    ) -> str | None:
+        outage = self.outage
+        may_wait = error.unavailable and outage.limit > 0
+        if may_wait and tries.answers == outage.answers and not error.throttled:
+            await self._probe(client, tries)
+        down = may_wait and tries.answers in (None, outage.answers)
+        tries.answers = outage.answers
+        tries.failed += 1
+        tries.counted += not down
+
+        reason = f"gave up on {self.shown} after try {tries.failed}: {error}"
+        if down and not outage.extend(str(error)):
+            self.abandoned = f"{reason}. {outage.advice()}"
+            return self.abandoned
+        if error.retry_after > max(outage.limit, WAIT_SECONDS):
+            setting = f"rewards.{self.name}.wait_for_server"
+            return f"{reason}. To wait the {error.retry_after:.0f} s that it asks, raise {setting}"
+        if tries.counted > self.config.retries:
+            return f"{reason}. {outage.advice()}" if error.unavailable and not may_wait else reason
+        return None
+
+    async def _probe(self, client: httpx.AsyncClient, tries: _Tries) -> None:
+        """Tell a server that is down from one that only this request upsets, by a good one."""
+        if self.last_accepted is not None:
+            try:
+                await self._send(client, self.last_accepted, 0)
+            except _Transient:
+                tries.failed += 1
 
     async def _send(self, client: httpx.AsyncClient, content: bytes, retries: int) -> HttpReply:
         await self._take_turn()
         response, text = await self._exchange(client, content)
         status = response.status_code
+        if status not in UNAVAILABLE:
+            self.outage.end()
+            self.abandoned = None
         if response.is_success:
+            self.last_accepted = content
             try:
                 return HttpReply(json.loads(text), retries=retries)
             except (ValueError, RecursionError):
@@ -187,8 +240,8 @@ class Endpoint:
             fix = f"Check {self.config.api_key_env}" if self.key else "Set api_key_env"
             raise RunError(f"rewards.{self.name}: {self.shown} refused access ({status}). {fix}")
         reason = f"status {status}, {self.quote(text)}"
-        if status in TRANSIENT or response.is_server_error:
-            raise _Transient.of(reason, response.headers)
+        if status in UNAVAILABLE or response.is_server_error:
+            raise _Transient(reason, status, _retry_after(response.headers))
         if status in REJECTED:
             return HttpReply(error=reason, rejected=True, retries=retries)
         raise RunError(f"rewards.{self.name}: {self.shown} answered {reason}. Check the address")
@@ -206,11 +259,14 @@ class Endpoint:
                 async for chunk in response.aiter_bytes():
                     body += chunk
                     if len(body) > MAX_REPLY_BYTES:
-                        raise _Transient(f"the reply is over {MAX_REPLY_BYTES // 2**20} MiB")
+                        reason = f"the reply is over {MAX_REPLY_BYTES // 2**20} MiB"
+                        raise _Transient(reason, response.status_code)
         except TimeoutError:
             raise _Transient(f"no reply within {self.config.request_timeout:g} s") from None
         except httpx.RequestError as error:
             raise _Transient(f"{type(error).__name__} {self.quote(error)}") from None
+        finally:
+            report_progress()
         return response, body.decode(errors="replace")
 
     async def _take_turn(self) -> None:
@@ -221,9 +277,19 @@ class Endpoint:
             await asyncio.sleep(slot - now)
 
 
+def _retry_after(headers: httpx.Headers) -> float:
+    """In seconds. The header is either those or a date."""
+    header = headers.get("retry-after", "")
+    try:
+        return max(0.0, float(header))
+    except ValueError:
+        date = parsedate_tz(header)
+        return max(0.0, mktime_tz(date) - time.time()) if date else 0.0
+
+
 def _wait(state: tenacity.RetryCallState) -> float:
     error = state.outcome.exception() if state.outcome else None
-    return BACKOFF(state) + (max(error.retry_after, 0.0) if isinstance(error, _Transient) else 0.0)
+    return BACKOFF(state) + (error.retry_after if isinstance(error, _Transient) else 0.0)
 
 
 def _read_key(name: str, variable: str | None) -> str:

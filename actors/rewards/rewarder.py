@@ -4,12 +4,13 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, ClassVar, Literal, Self
 
 from actors.config import WorkersConfig
 from actors.errors import RunError
+from actors.progress import report_progress
 from actors.rewards.columns import missing_columns
 from actors.settings import REQUIRED
 from actors.types.transcript import Row, Transcript
@@ -48,6 +49,10 @@ class RewarderConfig(WorkersConfig):
             if not variable.isidentifier():
                 # Not quoted, because the usual cause is a pasted secret.
                 yield f"{key}: needs the name of an environment variable, not the secret itself"
+
+    def standalone(self) -> Self:
+        """For `parley score` and `parley serve`: one worker, and a caller who waits for it."""
+        return replace(self, workers=1)
 
     def secret_variables(self) -> list[str]:
         """The environment variables that the settings ending in `_env` name."""
@@ -133,6 +138,10 @@ class Rewarder(ABC):
     @abstractmethod
     def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
         """One score for each transcript, in order. Raise only if the run cannot go on."""
+
+    def report_progress(self) -> None:
+        """Call it, on any thread, as each piece of a long `score` ends. `timeout` starts anew."""
+        report_progress()
 
     def close(self) -> None:  # noqa: B027 (most kinds hold nothing)
         """Release processes and connections."""

@@ -62,9 +62,9 @@ def test_retries_are_bounded_and_leave_no_silent_zero():
             ask(server, retries=2)
 
 
-def test_a_stalled_server_is_given_up_before_the_worker_counts_as_hung():
-    with RewardServer(faults=["stall"]) as server:
-        assert "rewards.it.timeout" in ask(server, timeout=0.3, on_error=0)[0].error
+def test_a_healthy_call_goes_on_past_the_workers_timeout():
+    with RewardServer(latency=0.1) as server:
+        assert values(ask(server, timeout=0.1, batch_size=1, concurrency=1)) == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("status", [401, 403, 404, (307, {"Location": "/score"})])
@@ -119,7 +119,7 @@ def test_retry_after_is_honoured(header):
     assert second.time - first.time >= 0.5
 
 
-def test_a_retry_after_beyond_the_timeout_is_not_waited_for():
+def test_a_retry_after_beyond_the_longest_wait_is_not_waited_for():
     with RewardServer(faults=[(429, {"Retry-After": "86400"})]) as server:
         assert "after try 1: status 429" in ask(server, on_error="drop")[0].error
 

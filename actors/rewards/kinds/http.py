@@ -51,7 +51,6 @@ class HttpRewarder(Rewarder):
         return problems
 
     def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
-        deadline = self.endpoint.deadline()
         scores: dict[int, Score] = {}
         retries: Counter[int] = Counter()
         samples, size = range(len(transcripts)), self.config.batch_size
@@ -59,7 +58,7 @@ class HttpRewarder(Rewarder):
         while batches:
             requests = [self._request([transcripts[i] for i in batch]) for batch in batches]
             halves = []
-            for batch, reply in zip(batches, self.endpoint.post(requests, deadline), strict=True):
+            for batch, reply in zip(batches, self.endpoint.post(requests), strict=True):
                 retries[batch[0]] += reply.retries
                 if reply.rejected and len(batch) > 1:
                     # The batch is too large, or one sample offends and should fail alone.

@@ -137,7 +137,7 @@ class JudgeRewarder(Rewarder):
                 scores[i] = Score(error=f"the rubric failed on this row: {error!r:.300}")
             else:
                 requests.append(HttpRequest(self._body(question, tags[i]), transcript.row))
-        replies = self.endpoint.post(requests, self.endpoint.deadline())
+        replies = self.endpoint.post(requests)
         for (i, tag), reply in zip(tags.items(), replies, strict=True):
             scores[i] = self._read(reply, tag)
         return [scores[i] for i in range(len(transcripts))]

@@ -84,6 +84,7 @@ class ModelRewarder(Rewarder, Offloadable):
             except ContextOverflow as overflow:
                 scores[i] = Score(error=str(overflow), overflow=True)
             seconds[i] = time.perf_counter() - start
+            self.report_progress()
 
         values = self._forward(list(encoded.values()))
         for (i, tokens), value in zip(encoded.items(), values, strict=True):
@@ -101,4 +102,5 @@ class ModelRewarder(Rewarder, Offloadable):
             for batch in micro_batches(sequences, self.config.micro_batch_tokens):
                 outputs = self.model([sequences[i] for i in batch]).float() - self.model.offset
                 values.update(zip(batch, outputs.tolist(), strict=True))
+                self.report_progress()
         return [values[i] for i in range(len(sequences))]

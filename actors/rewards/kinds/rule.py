@@ -78,6 +78,7 @@ class RuleRewarder(Rewarder):
             calls = rounds.popleft()
             try:
                 for call, result in self.rule.run(calls, transcripts):
+                    self.report_progress()
                     if not isinstance(result, str):
                         scores.update(zip(call, result, strict=True))
                     elif len(call) == 1:
@@ -85,6 +86,7 @@ class RuleRewarder(Rewarder):
                     else:
                         rounds.append([(i,) for i in call])
             except Stopped as stop:
+                self.report_progress()
                 suspects = [i for call in stop.running for i in call]
                 restarts[(suspects or calls[0])[0]] += 1
                 if len(suspects) == 1:

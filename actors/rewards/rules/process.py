@@ -11,6 +11,7 @@ from multiprocessing import Pipe
 from typing import Any
 
 from actors.errors import InputError
+from actors.progress import report_progress
 from actors.rewards.rewarder import Score
 from actors.rewards.rules.calls import Call
 from actors.rewards.rules.signatures import Rule
@@ -49,6 +50,7 @@ class RuleProcess:
         """Yield each call as it ends, with its scores or with the text of its exception."""
         if not self.alive:
             self._start()
+            report_progress()
         started: dict[Call, float] = {}
         left = len(calls)
         try:

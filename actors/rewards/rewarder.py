@@ -12,11 +12,10 @@ from actors.errors import RunError
 from actors.progress import report_progress
 from actors.rewards.columns import missing_columns
 from actors.settings import REQUIRED
-from actors.types.score import Score as Score
-from actors.types.score import as_number as as_number
+from actors.types.score import Score
 from actors.types.transcript import Row, Transcript
 
-# OmegaConf converts nothing inside a union, so `on_error: 0` needs int beside float.
+# With int beside float, `on_error: 0` stays as it was written.
 Fallback = Literal["fail", "drop"] | float | int
 """What becomes of a sample that has no score: stop, leave it out, or use this number."""
 

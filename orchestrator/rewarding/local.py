@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from actors.errors import InputError, RunError
@@ -142,6 +142,6 @@ def open_panel(
     with contextlib.ExitStack() as stack:
         lanes = {}
         for name, config in configs.items():
-            lanes[name] = Lane(classes[name](name, replace(config, workers=1)))
+            lanes[name] = Lane(classes[name](name, config.standalone()))
             stack.callback(lanes[name].close)
         yield Panel(configs, lanes)

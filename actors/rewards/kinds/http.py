@@ -8,9 +8,10 @@ from typing import Any, Literal
 from actors.errors import RunError
 from actors.rewards.columns import missing_label, response_parts
 from actors.rewards.endpoint import Endpoint, EndpointConfig, HttpRequest, url_problems
-from actors.rewards.rewarder import Rewarder, Score
+from actors.rewards.rewarder import Rewarder
 from actors.rewards.rules.signatures import ResultError, openrlhf_arguments, read_openrlhf
 from actors.settings import REQUIRED, bounded
+from actors.types.score import Score
 from actors.types.transcript import Transcript
 
 

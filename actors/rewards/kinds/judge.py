@@ -16,8 +16,9 @@ from actors.bridge.messages import tools_as_text, whole_turn, with_calls_as_text
 from actors.errors import InputError, RunError
 from actors.rewards.columns import missing_columns, prompt_text
 from actors.rewards.endpoint import Endpoint, EndpointConfig, HttpReply, HttpRequest, url_problems
-from actors.rewards.rewarder import Rewarder, Score, as_number
+from actors.rewards.rewarder import Rewarder
 from actors.settings import REQUIRED, local_file
+from actors.types.score import Score, as_number
 from actors.types.transcript import Transcript
 
 DEFAULT_RUBRIC = "Judge how helpful, correct and clear the response is, as an answer to the prompt."

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from actors.config import FrozenConfig
 from actors.errors import InputError
 from actors.models.offloading import Offloadable
-from actors.rewards.rewarder import Fallback, Rewarder, RewarderConfig, Score
+from actors.rewards.rewarder import Fallback, Rewarder, RewarderConfig
+from actors.types.score import Score
 from actors.types.transcript import Tokens, Transcript
 
 

@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 from actors.errors import RunError
 from actors.rewards.columns import missing_label
-from actors.rewards.rewarder import Rewarder, RewarderConfig, Score, scoring_error
+from actors.rewards.rewarder import Rewarder, RewarderConfig, scoring_error
 from actors.rewards.rules import builtin, source
 from actors.rewards.rules.calls import Call
 from actors.rewards.rules.inline import InlineRule
 from actors.rewards.rules.process import RuleProcess, Stopped
 from actors.rewards.rules.signatures import SIGNATURES, Rule
 from actors.settings import REQUIRED, bounded, local_file
+from actors.types.score import Score
 from actors.types.transcript import Transcript
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from actors.rewards.rewarder import Score
 from actors.rewards.rules.signatures import BoundRule, ResultError
+from actors.types.score import Score
 from actors.types.transcript import Transcript
 
 ASYNC_CALLS = 32

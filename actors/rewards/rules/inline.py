@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 
 from actors.errors import InputError, RunError
-from actors.rewards.rewarder import Score
 from actors.rewards.rules.calls import Call, Caller, Event, describe
 from actors.rewards.rules.signatures import BoundRule, Rule
+from actors.types.score import Score
 from actors.types.transcript import Transcript
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from actors.errors import InputError
 from actors.progress import report_progress
-from actors.rewards.rewarder import Score
 from actors.rewards.rules.calls import Call
 from actors.rewards.rules.signatures import Rule
+from actors.types.score import Score
 from actors.types.transcript import Transcript
 
 LOAD_SECONDS = 300.0

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from actors.rewards.columns import label, prompt_text, response_parts
-from actors.rewards.rewarder import Score, as_number
 from actors.rewards.rules import builtin, source
+from actors.types.score import Score, as_number
 from actors.types.transcript import Transcript
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

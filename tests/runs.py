@@ -158,6 +158,15 @@ def largest_difference(first, second):
     return max(float((first[name] - second[name]).abs().max()) for name in first)
 
 
+def assert_same(run, baseline, tolerance=1e-5):
+    assert run.column("step") == baseline.column("step")
+    assert run.responses() == baseline.responses()
+    for key in ("policy/lr", "kl/coef", "reward/mean"):
+        assert run.column(key) == pytest.approx(baseline.column(key), abs=1e-5)
+    assert run.column("kl") == pytest.approx(baseline.column("kl"), abs=1e-3)
+    assert largest_difference(run.weights(), baseline.weights()) <= tolerance
+
+
 def survivors(processes, seconds=20):
     """Those that are still running. A zombie only waits for its exit status to be read."""
 

@@ -13,7 +13,8 @@ _ANYONE = "*"
 def count_drops(
     before: Mapping[str, int], batch: Sequence[Trajectory], steps: int
 ) -> dict[str, int]:
-    """For each rewarder, and for all roles together: the samples dropped since one was not.
+    """For each rewarder, and for all roles together: the samples of the latest steps, as far
+    back as all of them were dropped.
 
     Raises when there are too many. A run of `steps` steps has less patience at its last one.
     """

@@ -1,11 +1,13 @@
 """The one Ray actor. It hosts any role, and is all that a role ever sees of Ray."""
 
 import os
+import signal
 import socket
 import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,6 +44,7 @@ class Actor:
 
         Returns the process, and the file that shows its progress.
         """
+        _outlive_sigterm()
         if on_cpu:
             reuse_memory()
         host = ray.util.get_node_ip_address()
@@ -69,6 +72,14 @@ class Actor:
             traceback.print_exc()
             full = isinstance(error, MemoryError) or any(w in str(error) for w in _OUT_OF_MEMORY)
             raise Crash(f"{type(error).__name__}: {error}", traceback.format_exc(), full) from None
+
+
+def _outlive_sigterm() -> None:
+    """An embedded cluster blocks it, so that the run can save. A worker's children must not."""
+    if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, []):
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 def _network(host: str) -> dict[str, str]:

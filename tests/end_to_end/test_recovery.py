@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.runs import Run, largest_difference, parley, survivors, tiny_settings
+from tests.runs import Run, assert_same, parley, survivors, tiny_settings
 from tests.tiny import tiny_model
 
 # The rule holds the run in the step after the one that the gate file names.
@@ -47,15 +47,6 @@ class Gated(Run):
 
     def recoveries(self):
         return [event for event in self.lines("events") if event["kind"] == "recovery"]
-
-
-def assert_same(run, baseline, tolerance=1e-5):
-    assert run.column("step") == baseline.column("step")
-    assert run.responses() == baseline.responses()
-    for key in ("policy/lr", "kl/coef", "reward/mean"):
-        assert run.column(key) == pytest.approx(baseline.column(key), abs=1e-5)
-    assert run.column("kl") == pytest.approx(baseline.column("kl"), abs=1e-3)
-    assert largest_difference(run.weights(), baseline.weights()) <= tolerance
 
 
 def ppo(folder):

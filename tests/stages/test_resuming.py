@@ -1,0 +1,209 @@
+"""Whatever ends a run, finished steps are saved, and the same command goes on from there."""
+
+import functools
+import itertools
+import json
+import shutil
+
+import pytest
+
+from actors.errors import RunError
+from actors.rewards.kinds.rule import RuleRewarder
+from actors.roles.critic import Critic
+from actors.roles.policy import Policy
+from actors.roles.reference import Reference
+from actors.roles.rollout import Rollout
+from actors.training import shards
+from orchestrator.cluster.in_process import InProcessWorker
+from tests.runs import PROMPTS, InProcess, assert_same, tiny_settings
+from tests.tiny import tiny_model
+
+# It fails once as many steps as the file `broken` says are finished, or on a held-out row.
+FRAGILE = """
+import pathlib
+
+def letters(prompt, response, **columns):
+    here = pathlib.Path(__file__).parent
+    metrics, broken = here / "run/metrics.jsonl", here / "broken"
+    finished = metrics.read_text().count("\\n") if metrics.exists() else 0
+    if broken.exists():
+        after, where = broken.read_text().split()
+        if finished >= int(after) and (where == "eval") == (prompt == "held out"):
+            raise OSError("the grader is gone")
+    return sum("a" <= letter <= "z" for letter in response) / 8
+"""
+STALENESS = pytest.mark.parametrize("staleness", [0, 1])
+
+
+class Fragile(InProcess):
+    def __init__(self, folder, staleness=0):
+        settings = tiny_settings(
+            folder,
+            run={"steps": 6},
+            data={"eval": str(folder / "held-out.txt")},
+            policy={"schedule": "cosine", "decay_steps": 8},
+            rewards={"letters": {"normalize": True}},
+            algorithm={
+                "kl_target": 1,
+                "kl_horizon": 16,
+                "minibatches": 2,
+                "max_staleness": staleness,
+            },
+            eval={"every": 6},
+            checkpoint={"every": 0},
+        )
+        super().__init__(settings)
+        (folder / "rules.py").write_text(FRAGILE)
+        (folder / "held-out.txt").write_text("held out\n")
+        self.broken = folder / "broken"
+
+
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory):
+    return functools.cache(
+        lambda staleness: Fragile(tmp_path_factory.mktemp("plain"), staleness).finish()
+    )
+
+
+def sabotage(monkeypatch, role, method, nth, failure):
+    """The `nth` call of the method raises. A ConnectionError stands for its worker's death."""
+    genuine, ask, calls = getattr(role, method), InProcessWorker.ask, itertools.count(1)
+
+    def failing(*args):
+        if next(calls) == nth:
+            raise failure
+        return genuine(*args)
+
+    async def mortal(worker, *args, **options):
+        try:
+            return await ask(worker, *args, **options)
+        except ConnectionError:
+            raise worker.lose("died") from None
+
+    monkeypatch.setattr(role, method, failing)
+    monkeypatch.setattr(InProcessWorker, "ask", mortal)
+
+
+@STALENESS
+def test_a_run_that_pauses_equals_one_that_does_not(baseline, tmp_path, staleness):
+    run = Fragile(tmp_path, staleness).finish("run.steps=3").finish()
+    assert run.column("rollout/staleness") == [0] + [staleness] * 5
+    assert_same(run, baseline(staleness))
+
+
+@STALENESS
+def test_a_failing_rewarder_loses_no_finished_step(baseline, tmp_path, staleness):
+    run = Fragile(tmp_path, staleness)
+    run.broken.write_text("3 train")
+    assert "the grader is gone" in run.finish(status=1).output
+    assert run.saved() == run.column("step")[-1:]
+    assert 3 <= run.saved()[0] <= 3 + staleness, "the batch ahead may be scored already"
+    run.broken.unlink()
+    assert_same(run.finish(), baseline(staleness))
+
+
+def test_a_failing_evaluation_saves_its_step_and_is_made_up_for(baseline, tmp_path):
+    run = Fragile(tmp_path)
+    run.broken.write_text("1 eval")
+    assert run.finish(status=1).saved() == [6]
+    run.broken.unlink()
+    assert_same(run.finish(), baseline(0))
+    assert run.lines("evals") == baseline(0).lines("evals")
+    manifest = json.loads((run.dir / "checkpoints/step-000006/manifest.json").read_text())
+    assert manifest["best"]["step"] == 6
+
+
+def test_a_rewarder_that_drops_everything_for_good_fails_the_run(tmp_path):
+    run = Fragile(tmp_path)
+    run.broken.write_text("2 train")
+    run.finish("rewards.letters.on_error=drop", status=1)
+    assert "rewards.letters: 12 samples in a row were dropped" in run.output
+    assert "the grader is gone" in run.output
+    assert run.saved() == [4]
+    assert not (run.dir / "policy").exists()
+
+
+def test_an_unforeseen_error_keeps_its_traceback_and_loses_no_finished_step(tmp_path, monkeypatch):
+    run = Fragile(tmp_path)
+    sabotage(monkeypatch, Reference, "logprobs", 4, ZeroDivisionError())
+    with pytest.raises(ZeroDivisionError):
+        run.finish()
+    assert run.saved() == run.column("step")[-1:] == [2]
+
+
+def test_weights_that_hold_half_a_step_are_not_saved_as_a_whole_one(tmp_path, monkeypatch):
+    sabotage(monkeypatch, Policy, "update", 6, RunError("policy: the gradient is not finite"))
+    run = Fragile(tmp_path).finish(status=1)
+    assert "could not be saved: step 3 had begun to change the weights" in run.output
+    assert run.saved() == []
+
+
+@STALENESS
+@pytest.mark.parametrize(
+    ("role", "call"),
+    [
+        ("policy", (Policy, "update", 8)),
+        ("critic", (Critic, "values", 4)),
+        ("rollout", (Rollout, "generate", 5)),
+        ("reference", (Reference, "logprobs", 4)),
+        ("rewards.letters", (RuleRewarder, "score", 4)),
+    ],
+)
+def test_the_loss_of_any_worker_changes_nothing(
+    baseline, tmp_path, monkeypatch, staleness, role, call
+):
+    expected = baseline(staleness)
+    sabotage(monkeypatch, *call, ConnectionError())
+    run = Fragile(tmp_path, staleness).finish("checkpoint.every=2")
+    assert {(event["kind"], event["role"]) for event in run.lines("events")} == {("recovery", role)}
+    assert_same(run, expected)
+
+
+def test_a_background_save_that_fails_is_reported_and_not_counted(tmp_path, monkeypatch):
+    sabotage(monkeypatch, shards, "write", 2, OSError("No space left on device"))
+    run = Fragile(tmp_path).finish("run.steps=2", status=1)
+    assert "the checkpoint of step 2 was not saved: critic" in run.output
+    assert "Step 2 is saved" in run.output, "by a second attempt"
+    assert "going on after step 2" in run.finish("run.steps=2").output
+
+
+@STALENESS
+def test_another_number_of_prompts_goes_on_from_the_next_row(tmp_path, staleness):
+    run = Fragile(tmp_path, staleness)
+    run.finish("data.shuffle=false", "data.prompts_per_step=2", "run.steps=1")
+    run.finish("data.shuffle=false", "data.prompts_per_step=3", "run.steps=4")
+    assert [prompt for _, prompt, _ in run.responses()] == (PROMPTS * 2)[: 11 - staleness]
+
+
+def test_another_batch_size_of_sft_goes_on_from_the_next_row(tmp_path):
+    def losses(name, *legs):
+        rows = "".join(json.dumps({"prompt": p, "response": p}) + "\n" for p in PROMPTS)
+        (tmp_path / "rows.jsonl").write_text(rows)
+        data = {"train": str(tmp_path / "rows.jsonl"), "shuffle": False}
+        settings = {
+            "run": {"dir": str(tmp_path / name)},
+            "data": data,
+            "model": tiny_model(),
+            "lr": 0,
+        }
+        run = InProcess(settings, "sft")
+        for steps, size in legs:
+            run.finish(f"run.steps={steps}", f"data.batch_size={size}")
+        return run.column("loss")
+
+    assert losses("changed", (1, 3), (2, 1))[1] == pytest.approx(losses("singly", (4, 1))[3])
+
+
+def test_other_sampling_settings_start_the_choice_of_the_best_anew(tmp_path):
+    run = Fragile(tmp_path).finish("run.steps=1")
+    assert "chosen anew" not in run.finish("run.steps=2", "policy.lr=1e-4").output
+    assert "chosen anew" in run.finish("run.steps=3", "rollout.temperature=0.5").output
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_overwritten(tmp_path):
+    run = Fragile(tmp_path).finish("run.steps=1")
+    shutil.rmtree(run.dir / "checkpoints")
+    kept = [*run.dir.glob("*.jsonl"), run.dir / "config.yaml", *run.dir.glob("policy/*")]
+    before = [path.read_bytes() for path in kept]
+    assert "holds a finished run, but no checkpoint" in run.finish(status=2).output
+    assert [path.read_bytes() for path in kept] == before

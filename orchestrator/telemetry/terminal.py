@@ -1,5 +1,6 @@
 """What the user sees. Text from users and models is shown, and never interpreted."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,29 @@ class _Console(Console):
     def on_broken_pipe(self) -> None:
         """A run outlives the reader of its output."""
         self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+        _discard(self.file.fileno())
+
+    def _check_buffer(self) -> None:
+        """It outlives its terminal too. rich writes only here, and has no hook for this error."""
+        try:
+            super()._check_buffer()
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            self.on_broken_pipe()
+
+
+def leave_closed_terminal() -> None:
+    """Discard what libraries write to it, since failing to would also change the exit status."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            _discard(descriptor)
+
+
+def _discard(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def console(stderr: bool = False) -> Console:
@@ -29,6 +52,16 @@ def say(to: Console, text: str, style: str | None = None) -> None:
 
 def warn(to: Console, text: str) -> None:
     say(to, f"warning: {text}", "yellow")
+
+
+def last_words(text: str) -> None:
+    """An error and then silence, from a process that cannot take its progress bar down."""
+    if (screen := console()).is_terminal:
+        screen.line()
+        screen.show_cursor()
+    say(console(stderr=True), text, "red")
+    for descriptor in (1, 2):
+        _discard(descriptor)
 
 
 class StepBar:

@@ -5,6 +5,7 @@ import re
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -12,16 +13,19 @@ import numpy as np
 
 from actors.bridge import Row, Spans, Transcript
 from actors.rewards import RewarderConfig, Score
-from actors.types.batches import ReferenceLogprobs, Sample, Values, Weighted
+from actors.types.batches import Weighted
+from actors.types.trajectory import ReferenceLogprobs, Values
 from benchmarks.watch import resident
-from orchestrator.algorithm import advantages, minibatches
+from orchestrator.algorithm import kl, minibatches
+from orchestrator.algorithm.advantages import with_advantages
+from orchestrator.algorithm.drops import count_drops
 from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.plan.shares import divide
-from orchestrator.ppo.experience import Batch
-from orchestrator.stages import metrics as evidence
+from orchestrator.stages import metrics
 from orchestrator.stages.sampler_check import logprob_gap
 from tests.runs import Run, tiny_settings
+from tests.trajectories import trajectory
 
 
 def driver(_: Path, count: int = 4096, length: int = 2048) -> None:
@@ -31,27 +35,31 @@ def driver(_: Path, count: int = 4096, length: int = 2048) -> None:
         list(-random.random((count, length), np.float32)) for _ in "abc"
     )
     transcripts = [Transcript(Row("p"), b"r" * length, action_ids=ids) for _ in range(count)]
+    counts = {"policy": {"noncanonical": 0}}
     samples = [
-        Sample(t, p, 0, {"noncanonical": 0}) for t, p in zip(transcripts, logprobs, strict=True)
+        trajectory(each, group=n, logprobs=logprobs[n], counts=counts)
+        for n, each in enumerate(transcripts)
     ]
     reference = [ReferenceLogprobs(each, Spans.identity(length), {}) for each in anchors]
     values = [Values(each, {}) for each in estimates]
-    scores = {"rule": [Score(each) for each in random.random(count).tolist()]}
+    scores = [{"rule": Score(each)} for each in random.random(count).tolist()]
 
     began = time.perf_counter()
-    rewards = RewardMix({"rule": RewarderConfig(kind="rule")}).combine(transcripts, scores)
-    batch = Batch.of(samples, range(count), rewards.total, values, reference)
-    evidence.sample_metrics(samples, rewards, values, reference)
-    episodes = batch.episodes(0.02, config)
-    estimated = advantages.estimate(episodes, config)
-    for_policy, for_critic = batch.for_policy(estimated, config, True), batch.for_critic(estimated)
-    for minibatch in minibatches.split(batch.lengths, config, random):
-        for examples in (for_policy, for_critic):
-            weighted = [Weighted(examples[index], weight) for index, weight in minibatch.items()]
-            divide([length] * len(weighted), 8)
-    logprob_gap(batch.samples, logprobs)
-    evidence.explained_variance(episodes, config.gamma)
-    batch.kl(logprobs)
+    batch = [
+        replace(each, scores=scores[n]).with_reference(reference[n]).with_values(values[n])
+        for n, each in enumerate(samples)
+    ]
+    batch, rewards = RewardMix({"rule": RewarderConfig(kind="rule")}).reward(batch)
+    metrics.of_samples(batch, rewards, config)
+    count_drops({}, batch, steps=100)
+    batch = with_advantages(batch, 0.02, config)
+    for minibatch in minibatches.split([len(each.logprobs) for each in batch], config, random):
+        for _role in ("policy", "critic"):
+            weighted = [Weighted(batch[index], weight) for index, weight in minibatch.items()]
+            divide([each.example.tokens for each in weighted], 8)
+    logprob_gap(batch, logprobs)
+    metrics.explained_variance(batch, config.gamma)
+    kl.mean_kl(batch, logprobs)
     print(f"driver: {time.perf_counter() - began:.2f} s for {count} sequences of {length} tokens")
 
 

@@ -8,11 +8,17 @@ from orchestrator.algorithm import kl, seeds
 from orchestrator.algorithm.minibatches import split
 from orchestrator.algorithm.schedule import lr_scale
 from orchestrator.config.algorithm import AlgorithmConfig
+from tests.trajectories import trajectory
 
 
 def test_each_action_pays_for_its_log_ratio_and_the_last_earns_the_reward():
-    rewards = kl.token_rewards(2.0, np.array([1, -2, 3], np.float32), 0.1)
-    assert rewards.tolist() == pytest.approx([-0.1, 0.2, 1.7])
+    sampled = trajectory(3, reward=2.0, logprobs=[-1, -4, -2], reference=[-2, -2, -5])
+    assert kl.token_rewards(sampled, 0.1).tolist() == pytest.approx([-0.1, 0.2, 1.7])
+
+
+def test_the_penalty_takes_the_trainers_logprobs_where_it_has_them():
+    sampled = trajectory(2, logprobs=[-9, -9], old_logprobs=[-1, -4], reference=[-2, -2])
+    assert kl.token_rewards(sampled, 0.1).tolist() == pytest.approx([-0.1, 0.2])
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,9 @@ import torch
 
 from actors.config import LossConfig
 from actors.training import losses
-from orchestrator.algorithm.advantages import estimate
-from orchestrator.algorithm.episodes import Episode
-from orchestrator.algorithm.kl import token_rewards
+from orchestrator.algorithm.advantages import with_advantages
 from orchestrator.config.algorithm import AlgorithmConfig
+from tests.trajectories import trajectory
 
 
 @pytest.mark.parametrize(
@@ -106,10 +105,10 @@ def next_token_kl(policy, first, second):
 
 def test_k1_as_a_reward_has_the_gradient_of_the_kl_between_whole_responses():
     def surrogate(logprobs, reference):
-        rewards = token_rewards(0.0, (logprobs - reference).detach().numpy(), 1.0)
-        (advantages,) = estimate([Episode(rewards, 0 * rewards)], AlgorithmConfig(lam=1.0))
         old = logprobs.detach()
-        return losses.policy_loss(logprobs, old, torch.tensor(advantages), LossConfig())[0]
+        sampled = trajectory(2, logprobs=old.tolist(), reference=reference.tolist(), values=[0, 0])
+        (found,) = with_advantages([sampled], 1.0, AlgorithmConfig(lam=1.0, whiten=False))
+        return losses.policy_loss(logprobs, old, torch.tensor(found.advantages), LossConfig())[0]
 
     torch.testing.assert_close(expected_gradient(surrogate), gradient(response_kl))
 

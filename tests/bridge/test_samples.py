@@ -78,7 +78,8 @@ def test_a_truncated_response_gets_no_end_of_text():
 
 def test_a_stop_string_ends_the_text_and_leaves_the_ids():
     codec, actions = policy("gpt2", stop=["Q:", "ell"]), ids_of("gpt2", "Oh hello")
-    assert [codec.stops(actions[:n]) for n in (1, 2)] == [False, True]
+    stops = codec.stop_watcher()
+    assert [stops([action]) for action in actions] == [False, True]
     transcript = codec.transcript(ROW, [0], actions)
     assert (transcript.text, transcript.tail, transcript.finish) == ("Oh h", b"ello", "stop")
     assert transcript.action_ids.tolist() == actions

@@ -1,6 +1,7 @@
 """`check`, `bridge`, `score`, checkpoints and exports all see the conversation of training."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +14,15 @@ from actors.bridge import Row, Transcript
 from actors.errors import InputError
 from actors.models.export import export
 from actors.models.loading import load_language_model
-from actors.types.batches import Sample
 from orchestrator.check import check
 from orchestrator.cli.local import app
 from orchestrator.config.loader import load
 from orchestrator.config.schema import RmConfig, TrainConfig
-from orchestrator.ppo.pipeline import _revived, _stored
+from orchestrator.rollout.stored import from_json, to_json
 from tests.bridge.real_templates import tool
 from tests.bridge.vocabularies import chat
 from tests.tiny import tiny_model
+from tests.trajectories import trajectory
 
 TEMPLATE = (
     "{% if tools %}{{ tools[0].function.name }}{% endif %}{% for m in messages %}"
@@ -130,8 +131,10 @@ def test_the_wording_of_training_stays_out_of_the_exported_model():
 def test_a_sample_in_flight_keeps_its_tools_and_reasoning_in_a_checkpoint():
     row = Row(chat("Hi", "Sure,"), tools=[tool("weather")], given_text="Hi")
     turn = {"role": "assistant", "content": "Yo", "reasoning_content": "Hm"}
-    stored = json.loads(json.dumps(_stored(Sample(Transcript.of(row, turn), np.zeros(0), 0, {}))))
-    revived = _revived(stored).transcript
+    transcript = replace(Transcript.of(row, turn), action_ids=np.array([7], np.int32))
+    sampled = trajectory(transcript, counts={"policy": {}})
+    stored = json.loads(json.dumps(to_json(sampled)))
+    revived = from_json(sampled.key, stored).transcript
     assert (revived.row, revived.message) == (row, turn)
     del stored["turn"], stored["row"]["tools"], stored["row"]["given_text"]  # As format 1 began.
-    assert _revived(stored).transcript.text == "Yo"
+    assert from_json(sampled.key, stored).transcript.text == "Yo"

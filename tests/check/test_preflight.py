@@ -11,6 +11,7 @@ from benchmarks.families.tiny import tiny_config, tiny_family
 from orchestrator.check import check
 from orchestrator.config.loader import load
 from orchestrator.config.schema import STAGES, TrainConfig
+from orchestrator.stages import evaluation
 from tests.runs import tiny_settings
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -278,7 +279,8 @@ def test_evaluating_often_without_held_out_rows_draws_a_warning():
 
 def test_evaluations_compare_across_a_resize_but_not_across_weights_or_rows():
     def basis(*texts, **rewarder):
-        return ppo(data={"eval": prompts(*texts)}, rewards={"letters": rewarder}).evaluation_basis()
+        found = ppo(data={"eval": prompts(*texts)}, rewards={"letters": rewarder})
+        return evaluation.basis(found.held_out, found.config.eval.rows, found.config.rewards)
 
     assert basis("a") == basis("a", workers=2)
     assert len({basis("a"), basis("b"), basis("a", weight=0.5)}) == 3

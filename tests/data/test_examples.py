@@ -41,6 +41,26 @@ def test_a_batch_depends_only_on_its_step_and_seed(letters):
     assert sorted(draw(load_prompts(path), [10**15], 10)) == list("abcdefghij")
 
 
+def test_a_cursor_and_not_the_step_says_where_a_batch_begins(letters):
+    examples = load_prompts(letters("abcdefg"))
+    found = [spell(examples.batch(9, 3, 0, False, cursor)) for cursor in (0, 5, 15)]
+    assert found == ["abc", "fga", "bcd"]
+
+
+def test_a_change_of_batch_size_neither_skips_nor_repeats_a_row(letters):
+    examples = load_prompts(letters("abcdefghij"))
+    drawn = draw(examples, [1, 2], 2) + spell(examples.batch(3, 6, 0, True, cursor=4))
+    assert sorted(drawn) == list("abcdefghij")
+    assert drawn == draw(examples, range(1, 6), 2)
+
+
+def test_each_weighted_source_goes_on_from_its_own_place_at_a_cursor(letters):
+    # Three of the first four rows were capitals, and so are six of the next eight.
+    mix = load_prompts([{"path": letters("ABCDE"), "weight": 3}, letters("abcd")])
+    assert spell(mix.batch(2, 8, 0, False, cursor=4)) == "DEABCDbc"
+    assert sorted(spell(mix.batch(2, 8, 0, True, cursor=4))) == sorted(draw(mix, [2, 3], 4))
+
+
 def test_weights_set_each_batchs_shares_whatever_the_sizes(letters):
     mix = load_prompts([{"path": letters("AB"), "weight": 3}, letters("abcdefgh")])
     for step in range(1, 5):

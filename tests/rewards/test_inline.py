@@ -27,13 +27,17 @@ def rule(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def exits_on_sigterm():
+def raises_on_signals():
+    """A shell starts a background job with SIGINT ignored."""
+
     def handle(number, frame):
         signal.signal(number, signal.SIG_IGN)
         raise SystemExit(143)
 
     before = signal.signal(signal.SIGTERM, handle)
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
+    signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, before)
 
 
@@ -108,7 +112,7 @@ def test_quitting_the_debugger_ends_the_run_at_the_first_stop(rule, define, monk
     ],
 )
 @pytest.mark.parametrize(("number", "raised"), [(2, KeyboardInterrupt), (15, SystemExit)])
-@pytest.mark.usefixtures("exits_on_sigterm")
+@pytest.mark.usefixtures("raises_on_signals")
 def test_a_signal_is_no_failure_of_a_sample(rule, code, number, raised):
     with pytest.raises(raised):
         inline(samples(*"ab", *"c" * 40), function=rule(code.format(number)))

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import operator
 import os
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from unittest.mock import patch
@@ -17,7 +18,7 @@ from actors.models.loading import load_language_model
 from actors.models.placement import default_device, resolve_dtype
 from actors.models.rounding import rounded_otherwise
 from actors.roles.rollout import Rollout
-from actors.types.batches import Request
+from actors.types.trajectory import Key, Request
 from actors.weight_sync.channel_info import SyncFailed
 from actors.weight_sync.sender import WeightSender
 from orchestrator.stages.sampler_check import logprob_gap
@@ -74,8 +75,12 @@ def _start(config, policy):
 
 
 def _call(method, *args):
-    result = getattr(_rollout, method)(*args)
-    return list(result) if method == "generate" else result
+    return getattr(_rollout, method)(*args)
+
+
+def _generate_briefly(requests, version):
+    with patch.multiple("actors.roles.rollout", SHORTEST_CALL=-1, LONGEST_CALL=-1):
+        return _rollout.generate(requests, version)
 
 
 def _unmissed(version):
@@ -139,11 +144,29 @@ class Pair:
         self.sender.send(self.version, everything=True)
         return trying.result()
 
+    def step(self, requests=()):
+        """A call of `generate` that has time for only one step of the engine."""
+        return self.executor.submit(_generate_briefly, requests, self.version).result()
+
+    def generate(self, requests):
+        """Call the role until it has answered these. In the order of their keys."""
+        found = self.call("generate", requests, self.version).result()
+        deadline = time.monotonic() + 120
+        while len(found) < len(requests):
+            assert time.monotonic() < deadline, "the engine has lost a request"
+            found += self.call("generate", [], self.version).result()
+        found.sort(key=lambda each: each.key)
+        assert [each.key for each in found] == sorted(request.key for request in requests)
+        return found
+
     def sample(self, prompts, seeds=(0, 1, 2, 3)):
-        requests = [Request(Row(prompt), tuple(seeds)) for prompt in prompts]
-        lots = self.call("generate", requests, self.version).result()
-        found = {index: samples for lot in lots for index, samples in lot.items()}
-        return [sample for index in range(len(prompts)) for sample in found[index]]
+        return self.generate(
+            [
+                Request(Key(1, group, sample), row, seed)
+                for group, row in enumerate(map(Row, prompts))
+                for sample, seed in enumerate(seeds)
+            ]
+        )
 
     @torch.no_grad()
     def perturb(self, scale=0.1):

@@ -7,6 +7,8 @@ import torch
 from actors.config import LoraConfig
 from actors.errors import RunError
 from actors.models.lora import plain_tensors
+from actors.types.trajectory import Key, Request
+from actors.types.transcript import Row
 from actors.weight_sync import bucket
 from actors.weight_sync.channel_info import SyncFailed
 from tests.rollout import remote
@@ -92,6 +94,54 @@ def test_endings_are_told_apart_and_ids_stay_as_sampled(pair):
 
     alone = both.sample(["the"], seeds=[5])
     assert ids(alone) == ids(samples[5:6]), "a seed, and not its neighbours, decides a sample"
+
+
+def asking(number, limit=None, prompt="the cat"):
+    return Request(Key(1, number, 0), Row(prompt), seed=number, limit=limit)
+
+
+@pytest.fixture
+def endless(pair):
+    """Only its limit ends a response, and transformers has room for two at a time."""
+    both = pair(tiny_model("llama"), ignore_eos=True, max_new_tokens=20, micro_batch_tokens=64)
+    both.sync()
+    return both
+
+
+def stepped(both, requests=(), steps=50):
+    """What each step of the engine ended, for those that ended any."""
+    ended = [both.step(requests), *(both.step() for _ in range(steps - 1))]
+    return [each for each in ended if each]
+
+
+def test_each_request_has_its_own_limit_and_comes_back_as_soon_as_the_engine_can(endless):
+    calls = stepped(endless, [asking(0), asking(1, limit=3)])
+    lengths = [{each.key.group: len(each.logprobs) for each in call} for call in calls]
+    assert lengths == ([{1: 3}, {0: 20}] if endless.config.engine == "vllm" else [{0: 20, 1: 3}])
+
+    short, whole, beyond = (endless.generate([asking(1, limit)]) for limit in (3, None, 99))
+    assert ids(short) == [ids(whole)[0][:3]]
+    assert ids(beyond) == ids(whole), "no limit outruns max_new_tokens"
+
+
+def test_a_request_that_joins_others_under_way_is_sampled_as_it_is_alone(endless):
+    requests = [*map(asking, range(3)), asking(3, prompt="a")]
+    alone = [endless.generate([each])[0] for each in requests]
+    calls = stepped(endless, requests[:3], steps=1)
+    assert sum(map(len, calls)) < 3
+    calls += stepped(endless, requests[3:])
+    together = sorted((each for call in calls for each in call), key=lambda each: each.key)
+    assert ids(together) == ids(alone)
+    assert endless.gap(together) < EXACT
+
+
+def test_new_weights_make_the_engine_forget_the_requests_under_way(endless):
+    assert len(endless.step([*map(asking, range(3))])) < 3
+    endless.perturb()
+    endless.sync()
+    ((fresh,),) = stepped(endless, [asking(7)])
+    assert (fresh.key.group, fresh.versions.tolist()) == (7, [1] * 20)
+    assert endless.gap([fresh]) < EXACT
 
 
 def test_an_incomplete_or_corrupt_sync_takes_the_engine_out_of_service(pair, monkeypatch):

@@ -11,7 +11,8 @@ from actors.rendezvous import World
 from actors.roles.critic import Critic
 from actors.roles.policy import Policy
 from actors.roles.supervised import RewardModelTrainer, SftTrainer
-from actors.types.batches import CriticExample, Demonstration, Pair, PolicyExample, Weighted
+from actors.types.batches import Demonstration, Pair, Weighted
+from tests.trajectories import trajectory
 
 ALONE = World()
 ROLLOUT = RolloutConfig(max_new_tokens=24)
@@ -57,10 +58,10 @@ def wave(transcript, phase=0):
 
 def batch_for(trainer, factor=1.0):
     if isinstance(trainer, Policy):
-        examples = [PolicyExample(t, wave(t)) for t in transcripts(trainer.codec)]
+        examples = [trajectory(t, advantages=wave(t)) for t in transcripts(trainer.codec)]
     elif isinstance(trainer, Critic):
         sampled = transcripts(policy_codec(trainer.config.model))
-        examples = [CriticExample(t, wave(t) / 10, wave(t, 1)) for t in sampled]
+        examples = [trajectory(t, values=wave(t) / 10, returns=wave(t, 1)) for t in sampled]
     elif isinstance(trainer, SftTrainer):
         examples = [Demonstration(Row(prompt), response) for prompt, response in TEXTS]
     else:
@@ -75,7 +76,9 @@ def share(trainer, items):
 def update(trainer, batch=None, lr_scale=1.0):
     """One optimizer step, on this rank's share of the batch."""
     mine = share(trainer, batch or batch_for(trainer))
-    return trainer.update(mine, lr_scale, *[0.0] * isinstance(trainer, Policy))
+    if isinstance(trainer, Policy):
+        return trainer.update(mine, lr_scale, kl_coef=0.0, exact=True)
+    return trainer.update(mine, lr_scale)
 
 
 def weights(trainer):

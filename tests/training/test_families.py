@@ -11,12 +11,13 @@ from actors.bridge import Row
 from actors.config import LoraConfig
 from actors.training import shards
 from actors.training.export import Export, export_checkpoint
-from actors.types.batches import PolicyExample, Weighted
+from actors.types.batches import Weighted
 from benchmarks.families.roles import plain_model
 from benchmarks.families.tiny import tiny_family
 from tests.models.plain import disturb, rewritten
 from tests.training import plain, ranks, roles
 from tests.training.roles import close, same
+from tests.trajectories import trajectory
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_two_ranks_give_the_whole_gradient_although_each_leaves_other_experts_id
     folder = tiny_family(family, num_experts_per_tok=1)
     codec, model = roles.policy_codec(folder), plain_model(folder)
     sampled = [codec.transcript(Row("p"), [first], [9]) for first in (5, 60, 7, 80)]
-    batch = [Weighted(PolicyExample(t, roles.floats(1)), 1.0) for t in sampled]
+    batch = [Weighted(trajectory(t, advantages=roles.floats(1)), 1.0) for t in sampled]
     losses = [-plain.logprobs(model, t, codec.vocabulary.size).sum() for t in sampled]
     sum(losses).backward()
     expected = {name: p.grad for name, p in model.named_parameters()}

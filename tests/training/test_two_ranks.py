@@ -7,12 +7,13 @@ import torch
 from actors.bridge import Row
 from actors.config import LoraConfig, TrainerConfig
 from actors.training.export import Export, export_checkpoint
-from actors.types.batches import PolicyExample, Weighted
+from actors.types.batches import Weighted
 from orchestrator.algorithm.minibatches import split
 from orchestrator.config.algorithm import AlgorithmConfig
 from tests.tiny import tiny_model
 from tests.training import plain, ranks, roles
 from tests.training.roles import ALONE, close, same
+from tests.trajectories import trajectory
 
 # Odd sizes, so that no tensor divides evenly between two ranks.
 ODD = {"hidden_size": 33, "num_attention_heads": 1, "intermediate_size": 35}
@@ -57,8 +58,8 @@ def test_the_token_mean_is_the_same_for_any_micro_batch_and_any_ranks(two_ranks,
     short, long = (codec.transcript(Row("p"), [5, 6], range(10, 10 + n)) for n in (1, 9))
     (dealt,) = split([1, 9], AlgorithmConfig(), np.random.default_rng(0))
     batch = [
-        Weighted(PolicyExample(short, np.ones(1, np.float32)), dealt[0]),
-        Weighted(PolicyExample(long, -np.ones(9, np.float32)), dealt[1]),
+        Weighted(trajectory(short, advantages=np.ones(1, np.float32)), dealt[0]),
+        Weighted(trajectory(long, advantages=-np.ones(9, np.float32)), dealt[1]),
     ]
     loss = (plain.logprobs(model, long).sum() - plain.logprobs(model, short).sum()) / 10
     expected = plain.gradients(model, loss)
@@ -74,7 +75,7 @@ def test_the_token_mean_is_the_same_for_any_micro_batch_and_any_ranks(two_ranks,
 def test_five_samples_and_then_one_on_two_zero3_ranks(two_ranks, budget):
     model = plain.language_model(tiny_model())
     sampled = roles.transcripts(roles.policy_codec(tiny_model()))
-    five = [Weighted(PolicyExample(t, roles.wave(t)), 0.1) for t in sampled]
+    five = [Weighted(trajectory(t, advantages=roles.wave(t)), 0.1) for t in sampled]
     results = two_ranks(
         ranks.step_on, tiny_model(), [five, five[:1]], zero_stage=3, micro_batch_tokens=budget, lr=0
     )

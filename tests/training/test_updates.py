@@ -11,10 +11,11 @@ from actors.bridge import Row
 from actors.config import LoraConfig, LossConfig, ReferenceConfig
 from actors.errors import RunError
 from actors.roles.reference import Reference
-from actors.types.batches import PolicyExample, Weighted
+from actors.types.batches import Weighted
 from tests.tiny import tiny_model
 from tests.training import plain, roles
 from tests.training.roles import close, floats, same, wave
+from tests.trajectories import trajectory
 
 STAGES = [0, 1, 2, 3]
 
@@ -53,7 +54,7 @@ def test_the_critic_steps_as_adamw_does_with_a_rate_of_its_own_for_the_head():
         loss = 0
         for item in roles.batch_for(critic):
             values = plain.values(model, item.example.transcript)
-            old, returns = torch.tensor(item.example.old_values), torch.tensor(item.example.returns)
+            old, returns = torch.tensor(item.example.values), torch.tensor(item.example.returns)
             near = old + (values - old).clamp(-0.2, 0.2)
             loss += (
                 item.weight * torch.max((values - returns) ** 2, (near - returns) ** 2).sum() / 2
@@ -76,9 +77,14 @@ def test_a_new_value_head_is_announced_and_learns_ten_times_as_fast():
     assert critic.notes() == ["has a new value head, which this run trains"]
 
 
-def test_clipping_kl_importance_weights_and_entropy_add_up_to_the_plain_gradient():
+@pytest.mark.parametrize(("exact", "estimator"), [(False, "k3"), (True, "k3"), (False, "k1")])
+def test_clipping_kl_importance_weights_and_entropy_add_up_to_the_plain_gradient(exact, estimator):
     config = LossConfig(
-        clip_high=0.3, dual_clip=1.5, entropy_coef=0.1, kl_estimator="k3", max_importance_weight=1.5
+        clip_high=0.3,
+        dual_clip=1.5,
+        entropy_coef=0.1,
+        kl_estimator=estimator,
+        max_importance_weight=1.5,
     )
     policy = roles.build("policy", tiny_model(), loss=config, micro_batch_tokens=30)
     model = plain.language_model(tiny_model())
@@ -87,19 +93,26 @@ def test_clipping_kl_importance_weights_and_entropy_add_up_to_the_plain_gradient
         new, every = plain.logprobs(model, transcript), plain.distributions(model, transcript)
         old, sampler, anchor = (new.detach() + torch.tensor(wave(transcript, n)) for n in (2, 4, 5))
         advantages, weight = torch.tensor(wave(transcript, number)), (number + 1) / 100
-        arrays = (array.numpy() for array in (advantages, old, sampler, anchor))
-        batch.append(Weighted(PolicyExample(transcript, *arrays), weight))
+        example = trajectory(
+            transcript,
+            logprobs=sampler.numpy(),
+            reference=anchor.numpy(),
+            old_logprobs=old.numpy(),
+            advantages=advantages.numpy(),
+        )
+        batch.append(Weighted(example, weight))
 
         ratio = (new - old).exp()
         gain = torch.min(ratio * advantages, ratio.clamp(0.8, 1.3) * advantages)
         gain = torch.where(advantages < 0, torch.max(gain, 1.5 * advantages), gain)
         k3 = (anchor - new).exp() - (anchor - new) - 1
+        penalty = 0.3 * k3 if estimator == "k3" else 0  # k1 is in the advantages.
         entropy = torch.distributions.Categorical(logits=every).entropy()
-        importance = (old - sampler).exp().clamp(max=1.5)
-        loss += weight * (importance * (0.3 * k3 - gain) - 0.1 * entropy).sum()
+        importance = 1 if exact else (old - sampler).exp().clamp(max=1.5)
+        loss += weight * (importance * (penalty - gain) - 0.1 * entropy).sum()
         mean_entropy += weight * entropy.sum().item()
 
-    sums = policy.update(batch, 1.0, kl_coef=0.3).sums
+    sums = policy.update(batch, 1.0, kl_coef=0.3, exact=exact).sums
     assert sums["loss"] == pytest.approx(loss.item(), rel=1e-4)
     assert sums["entropy"] == pytest.approx(mean_entropy, rel=1e-4)
     close(roles.gradients(policy), plain.gradients(model, loss))
@@ -107,7 +120,8 @@ def test_clipping_kl_importance_weights_and_entropy_add_up_to_the_plain_gradient
 
 def test_the_entropy_bonus_alone_raises_the_entropy():
     policy = roles.build("policy", tiny_model(), loss=LossConfig(entropy_coef=1.0))
-    batch = [Weighted(PolicyExample(t, 0 * wave(t)), 0.02) for t in roles.transcripts(policy.codec)]
+    sampled = roles.transcripts(policy.codec)
+    batch = [Weighted(trajectory(t, advantages=0 * wave(t)), 0.02) for t in sampled]
     first, second = (roles.update(policy, batch).sums["entropy"] for _ in range(2))
     assert second > first + 0.01
 
@@ -117,7 +131,7 @@ def test_an_end_token_that_is_also_the_pad_is_attended_to_and_trained(packing):
     folder = tiny_model(pad_token_id=2)
     policy, model = roles.build("policy", folder, packing=packing), plain.language_model(folder)
     sampled = [policy.codec.transcript(Row("p"), [1, 5, 2, 6], ids) for ids in ([7, 2], [8, 9, 2])]
-    batch = [Weighted(PolicyExample(t, wave(t) * 0 + 1), 1 / 5) for t in sampled]
+    batch = [Weighted(trajectory(t, advantages=wave(t) * 0 + 1), 1 / 5) for t in sampled]
     expected = [plain.logprobs(model, transcript) for transcript in sampled]
     outputs = roles.update(policy, batch).outputs
     assert [len(output) for output in outputs] == [2, 3]
@@ -134,7 +148,7 @@ def test_dropout_in_the_config_leaves_ratio_one_and_kl_zero_under_checkpointing(
     )
     sampled = roles.transcripts(policy.codec)
     old = policy.logprobs(sampled)
-    close([each.logprobs for each in reference.reference_logprobs(sampled)], old)
+    close([each.logprobs for each in reference.logprobs(sampled)], old)
 
     passes = []
     policy.model.pretrained.transformer.h[0].ln_1.register_forward_hook(
@@ -160,7 +174,7 @@ def test_a_gradient_that_is_not_finite_leaves_no_trace(stage):
 def test_a_response_of_only_the_end_token_trains():
     policy, model = roles.build("policy", tiny_model()), plain.language_model(tiny_model())
     transcript = policy.codec.transcript(Row("p"), [5], [2])
-    roles.update(policy, [Weighted(PolicyExample(transcript, floats(1)), 1.0)])
+    roles.update(policy, [Weighted(trajectory(transcript, advantages=floats(1)), 1.0)])
     close(roles.gradients(policy), plain.gradients(model, -plain.logprobs(model, transcript).sum()))
 
 
@@ -171,7 +185,7 @@ def test_a_policy_without_its_adapters_is_the_reference_also_after_training(stag
         ReferenceConfig(model=tiny_model(), dtype="fp32"), policy.codec.vocabulary.fingerprint, 1.0
     )
     sampled = roles.transcripts(policy.codec)
-    expected = [each.logprobs for each in reference.reference_logprobs(sampled)]
+    expected = [each.logprobs for each in reference.logprobs(sampled)]
     for _ in range(3):
         close([each.logprobs for each in policy.reference_logprobs(sampled)], expected)
         roles.update(policy)
@@ -195,6 +209,10 @@ def test_a_response_too_long_for_the_critic_is_dropped_alone_or_fails_by_name():
     long = replace(long, row=Row("a", name="row 7"))
     critic = roles.build("critic", tiny_model(), max_length=40, on_overflow="drop")
     dropped, kept = critic.values([long, short])
-    assert (dropped.values, dropped.counts, len(kept.values)) == (None, {"overflows": 1}, 2)
+    assert (dropped.by, len(kept.values)) == ("critic", 2)
+    assert "row 7" in dropped.reason
+    found = trajectory(long).with_values(dropped)
+    assert (found.values, found.dropped) == (None, (dropped,))
+    assert found.counts == {"critic": {"overflows": 1}}
     with pytest.raises(RunError, match=r"critic\.on_overflow=drop"):
         roles.build("critic", tiny_model(), max_length=40).values([long, short])

@@ -1,0 +1,27 @@
+"""Trajectories that no engine sampled."""
+
+import numpy as np
+
+from actors.types.spans import Spans
+from actors.types.trajectory import Key, ReferenceLogprobs, Trajectory
+from actors.types.transcript import Row, Transcript
+
+
+def trajectory(transcript=1, *, step=1, group=0, logprobs=None, reference=None, **fields):
+    """Of a transcript, or of that many actions that spell nothing.
+
+    Lists become arrays. `reference` is the log-probs of one with the policy's vocabulary.
+    """
+    if isinstance(transcript, int):
+        transcript = Transcript(Row("p"), b"", action_ids=np.zeros(transcript, np.int32))
+    actions = len(transcript.action_ids)
+    if reference is not None:
+        reference = ReferenceLogprobs(np.array(reference, np.float32), Spans.identity(actions), {})
+    return Trajectory(
+        Key(step, group, 0),
+        transcript,
+        np.array([0] * actions if logprobs is None else logprobs, np.float32),
+        np.full(actions, step - 1, np.int32),
+        reference=reference,
+        **{k: np.array(v, np.float32) if isinstance(v, list) else v for k, v in fields.items()},
+    )

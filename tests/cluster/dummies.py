@@ -1,12 +1,15 @@
 """Roles that start at once, for testing what the cluster does with any role."""
 
+import itertools
 import os
 import time
 from pathlib import Path
 
+from actors.progress import report_progress
+
 
 class Doubler:
-    def __init__(self, config, world=None, loads=True):
+    def __init__(self, config, loads=True):
         if not loads:
             raise ValueError("no such layer")
         self.config = config
@@ -28,6 +31,13 @@ class Doubler:
         """More memory than any machine has, until the budget is small."""
         bytearray(2**62 if self.config.micro_batch_tokens > 1024 else 1)
         return [self.config.micro_batch_tokens for _ in items]
+
+    def take(self, naps):
+        """Each is a list of the seconds between one sign of progress and the next."""
+        for seconds in itertools.chain(*naps):
+            time.sleep(seconds)
+            report_progress()
+        return [os.getpid()] * len(naps)
 
     def devices(self, items):
         return [os.environ["CUDA_VISIBLE_DEVICES"].split(",") for _ in items]

@@ -9,24 +9,47 @@ import pytest
 
 from actors.config import PolicyConfig, ReferenceConfig, RolloutConfig
 from actors.errors import InputError, RunError
+from actors.types.trajectory import Key, Request
+from orchestrator.clients.queue import RoleQueue, by_key
+from orchestrator.cluster.fleet import Fleet
+from orchestrator.cluster.group import Site
+from orchestrator.cluster.worker import WorkerLost
 from orchestrator.config.schema import JobConfig, RunConfig
 from orchestrator.telemetry.folder import RunFolder
 from orchestrator.telemetry.journal import Journal
+from tests.cluster.dummies import Doubler
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
-@contextlib.asynccontextmanager
-async def started(path, arguments=None, wait_for_nodes=None, before=None, **configs):
-    from orchestrator.cluster.fleet import Fleet
-    from orchestrator.cluster.group import Role
+class Client(RoleQueue):
+    """A request's `row` is an item for one of the Doubler's methods."""
 
-    run = RunConfig(dir=str(path), max_retries=2, wait_for_nodes=wait_for_nodes)
-    dummy = "tests.cluster.dummies:Doubler"
-    roles = [Role(name, dummy, config, arguments or {}) for name, config in configs.items()]
-    with RunFolder.open(run.dir) as folder:
-        sizes = {name: config.workers for name, config in configs.items()}
-        fleet = Fleet(roles, sizes, run, Journal(folder, JobConfig(run=run)))
+    def __init__(self, group, method):
+        super().__init__(group, method, group.repair)
+
+    async def _call(self, replica, items):
+        method, rows = self._activity, [item.row for item in items]
+        return by_key(items, await replica.call(lambda role: getattr(role, method)(rows)))
+
+
+def ask(fleet, method, *items, role="role"):
+    requests = [Request(Key(1, 0, index), item, 0) for index, item in enumerate(items)]
+    return Client(fleet.replicas[role], method).submit(requests)
+
+
+@contextlib.asynccontextmanager
+async def started(path, loads=True, wait_for_nodes=None, before=None, **configs):
+    from orchestrator.cluster.ray_cluster import RayCluster
+
+    with RunFolder.open(str(path)) as folder:
+        journal = Journal(folder, JobConfig(run=RunConfig(dir=str(path))))
+        cluster = RayCluster(configs, wait_for_nodes)
+        site = Site(cluster, journal, journal.timeline, journal.logs, folder.mark, max_retries=2)
+        fleet = Fleet(site, {name: config.workers for name, config in configs.items()})
+        for name, config in configs.items():
+            add = fleet.add_trainer if name == "policy" else fleet.add_replicas
+            add(name, config, lambda config, world: Doubler(config, loads))
         try:
             if before:
                 before(folder)
@@ -38,10 +61,6 @@ async def started(path, arguments=None, wait_for_nodes=None, before=None, **conf
 
 def frozen(**settings):
     return ReferenceConfig(**{"gpus": 0} | settings)
-
-
-def one_each(count):
-    return [[index] for index in range(count)]
 
 
 def events(path):
@@ -66,30 +85,26 @@ async def gone(pid):
 
 async def test_results_keep_their_order_across_workers_and_resizes(tmp_path):
     async with started(tmp_path, role=frozen(workers=2)) as fleet:
-        group = fleet.frozen["role"]
-        results = await group.map("double", [1, 2, 3], [[2, 0], [1]])
-        assert [number for number, _ in results] == [2, 4, 6]
-        assert results[0][1] == results[2][1] != results[1][1]
-        await group.resize(1)
-        assert await group.map("double", [5, 6], one_each(2)) == [
-            (10, results[0][1]),
-            (12, results[0][1]),
-        ]
-        assert await gone(results[1][1])
+        results = await ask(fleet, "double", 1, 2, 3, 4)
+        assert [number for number, _ in results] == [2, 4, 6, 8]
+        first, second = results[0][1], results[2][1]
+        assert first != second
+        await fleet.replicas["role"].resize(1)
+        assert await ask(fleet, "double", 5, 6) == [(10, first), (12, first)]
+        assert await gone(second)
 
 
 async def test_a_dead_worker_is_replaced_and_its_work_redone(tmp_path):
     async with started(tmp_path, role=frozen()) as fleet:
         marker = str(tmp_path / "died")
-        assert await fleet.frozen["role"].map("die_once", [marker], [[0]]) == [marker]
+        assert await ask(fleet, "die_once", marker) == [marker]
     assert events(tmp_path) == ["role worker 0 died; replaced"]
 
 
 async def test_a_stopped_worker_is_killed_at_its_deadline(tmp_path):
     async with started(tmp_path, role=frozen(timeout=5)) as fleet:
-        group = fleet.frozen["role"]
-        os.kill(pid := group.workers[0].process.pid, signal.SIGSTOP)
-        assert (await group.map("double", [4], [[0]]))[0][0] == 8
+        os.kill(pid := fleet.replicas["role"].workers[0].process.pid, signal.SIGSTOP)
+        assert (await ask(fleet, "double", 4))[0][0] == 8
         assert await gone(pid)
     assert events(tmp_path) == ["role worker 0 gave no answer in 5 s; replaced"]
 
@@ -99,12 +114,12 @@ async def test_a_failure_that_repeats_ends_with_the_original_error(tmp_path):
         with pytest.raises(
             RunError, match=r"role worker 0 raised KeyError: 'always' \(attempts: 3"
         ):
-            await fleet.frozen["role"].map("fail", [1], [[0]])
+            await ask(fleet, "fail", 1)
 
 
 async def test_running_out_of_memory_halves_the_token_budget(tmp_path):
     async with started(tmp_path, role=frozen(micro_batch_tokens=4096)) as fleet:
-        assert await fleet.frozen["role"].map("allocate", [0], [[0]]) == [1024]
+        assert await ask(fleet, "allocate", 0) == [1024]
 
 
 async def test_memory_that_never_suffices_ends_with_advice(tmp_path):
@@ -112,7 +127,7 @@ async def test_memory_that_never_suffices_ends_with_advice(tmp_path):
         with pytest.raises(
             RunError, match=r"MemoryError.*lora, gradient_checkpointing, zero_stage"
         ):
-            await fleet.frozen["role"].map("allocate", [0], [[0]])
+            await ask(fleet, "allocate", 0)
 
 
 async def test_a_plan_that_cannot_fit_is_refused_and_reserves_nothing(tmp_path):
@@ -129,7 +144,7 @@ async def test_a_plan_that_cannot_fit_is_refused_and_reserves_nothing(tmp_path):
 async def test_a_plan_waits_for_room_when_told_to(tmp_path):
     async def second():
         async with started(tmp_path / "b", wait_for_nodes=120, role=frozen(cpus=2)) as fleet:
-            return await fleet.frozen["role"].map("double", [1], [[0]])
+            return await ask(fleet, "double", 1)
 
     async with started(tmp_path / "a", role=frozen(cpus=2)):
         waiting = asyncio.create_task(second())
@@ -142,7 +157,7 @@ async def test_an_error_while_loading_names_the_role(tmp_path):
     with pytest.raises(
         RunError, match="while loading, role worker 0 raised ValueError: no such layer"
     ):
-        async with started(tmp_path, {"loads": False}, role=frozen()):
+        async with started(tmp_path, loads=False, role=frozen()):
             pass
 
 
@@ -156,8 +171,8 @@ async def test_a_trainer_that_does_not_see_the_run_folder_is_refused(tmp_path):
 
 
 async def devices(fleet, role):
-    group = fleet.groups[role]
-    return await group.map("devices", [0] * group.size, one_each(group.size))
+    workers = fleet.groups[role].workers
+    return [(await worker.call(lambda own: own.devices([0])))[0] for worker in workers]
 
 
 async def test_separate_groups_get_disjoint_gpus(tmp_path):
@@ -185,7 +200,7 @@ async def test_roles_that_share_a_gpu_take_turns_and_make_room(tmp_path):
     log = tmp_path / "turns"
     roles = {name: frozen(gpus=1, group="all", model=name, template=str(log)) for name in "ab"}
     async with started(tmp_path, **roles) as fleet:
-        await asyncio.gather(*(fleet.frozen[n].map("work", [log], [[0]]) for n in "aab"))
+        await asyncio.gather(*(ask(fleet, "work", log, role=n) for n in "aab"))
     assert log.read_text().splitlines() == [
         "a sleep",  # So that b can load.
         *("b sleep", "a wake", "a begin", "a end", "a begin", "a end"),
@@ -193,17 +208,17 @@ async def test_roles_that_share_a_gpu_take_turns_and_make_room(tmp_path):
     ]
 
 
-async def test_a_worker_that_dies_on_waking_is_replaced_and_prepared(tmp_path):
+async def test_a_worker_that_dies_on_waking_is_replaced(tmp_path):
     fragile = frozen(gpus=1, group="all", terminator=str(tmp_path / "died"))
-    async with started(tmp_path, a=fragile, b=frozen(gpus=1, group="all")) as fleet:
-        group, prepared, used = fleet.frozen["a"], [], []
+    async with started(tmp_path, role=fragile, b=frozen(gpus=1, group="all")) as fleet:
+        assert (await ask(fleet, "double", 1))[0][0] == 2
+    assert events(tmp_path) == ["role worker 0 died; replaced"]
 
-        async def prepare():
-            prepared.extend(group.workers)
 
-        async def task(worker):
-            used.append(worker)
-
-        await group.perform("test", [task], prepare)
-    assert used == prepared[1:]
-    assert events(tmp_path) == ["a worker 0 died; replaced"]
+async def test_a_call_outlasts_the_timeout_for_as_long_as_it_makes_progress(tmp_path):
+    async with started(tmp_path, role=frozen(timeout=3)) as fleet:
+        [worker] = fleet.replicas["role"].workers
+        assert await ask(fleet, "take", [0.5] * 14) == [worker.process.pid]
+        with pytest.raises(WorkerLost, match="gave no answer in 3 s"):
+            await worker.call(lambda role: role.take([[0.5, 600]]))
+        assert await gone(worker.process.pid)

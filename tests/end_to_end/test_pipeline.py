@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.runs import Run, parley, tiny_settings
+from tests.runs import InProcess, Run, parley, tiny_settings
 from tests.tiny import tiny_model
 
 PROMPTS = [f"{word} {number}:" for word in ("say", "now", "go") for number in range(12)]
@@ -26,8 +26,9 @@ def folder(tmp_path_factory):
 def trained(folder, stage, rows, **settings):
     """Half way on two ranks, and then resumed on one, with more rows held out."""
     data = {"train": write(folder / f"{stage}.jsonl", rows), "holdout": 0.2, "batch_size": 8}
-    run = Run({"run": {"dir": str(folder / stage), "steps": 60}, "data": data, **settings}, stage)
-    run.finish("run.steps=30", "workers=2", "eval.rows=2").finish()
+    settings |= {"run": {"dir": str(folder / stage), "steps": 60}, "data": data}
+    Run(settings, stage).finish("run.steps=30", "workers=2", "eval.rows=2")
+    run = InProcess(settings, stage).finish()
     assert run.column("step") == list(range(1, 61))
     assert "going on after step 30" in run.output
     return run
@@ -107,7 +108,7 @@ def test_ppo_from_both_learns_the_preference_and_stops_at_its_kl_budget(sft, rm,
         rewards={"letters": None, "rm": {"kind": "model", "model": model}},
         algorithm={"kl_budget": 0.45},
     )
-    run = Run(settings).finish("data.prompts_per_step=32")
+    run = InProcess(settings).finish("data.prompts_per_step=32")
     *earlier, last = run.lines("metrics")
     assert max(line["kl"] for line in earlier) <= 0.45 < last["kl"]
     assert "algorithm.kl_budget" in run.output

@@ -81,7 +81,6 @@ def test_a_run_survives_the_death_of_any_worker(baseline, tmp_path):
     # A stopped engine keeps the next sync open, so that the kill falls into the middle of it.
     for step, role in ((21, "rollout"), (25, "policy")):
         run.hold(step)
-        time.sleep(1)  # The rule gets the samples before the engine's call has quite ended.
         engine = run.send("rollout", signal.SIGSTOP)
         run.allow(step + 3).reach(step + 1)
         time.sleep(1)
@@ -102,7 +101,6 @@ def test_a_run_survives_the_death_of_any_worker(baseline, tmp_path):
         assert ("back to step" in event["message"]) == (event["role"] in ("policy", "critic"))
 
 
-@pytest.mark.slow
 def test_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):
     run = ppo(tmp_path)
     checkpoints = run.dir / "checkpoints"
@@ -154,7 +152,6 @@ def test_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):
     assert "finished at step 30" in run.finish().output
 
 
-@pytest.mark.slow
 @pytest.mark.vllm(device="cpu")
 def test_a_stale_lora_run_on_vllm_resumes_with_its_batch_in_flight(tmp_path):
     def stale(name):

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from actors.weight_sync.receiver import WeightReceiver
 from benchmarks.families.tiny import tiny_family
 from orchestrator.config.loader import load
 from orchestrator.config.schema import TrainConfig
 from orchestrator.stages.sampler_check import tolerated_gap
 from tests import runs
+from tests.end_to_end.sabotage import deprived
 from tests.rollout.remote import SMALL_CACHE
-from tests.runs import Run, tiny_settings
+from tests.runs import InProcess, Run, tiny_settings
 
 WRONG = "the engine is not running the policy that trains"
 
@@ -25,7 +27,7 @@ def bf16_run(folder, engine):
         rollout={"engine": engine, "engine_args": SMALL_CACHE if engine == "vllm" else {}},
         algorithm={"advantage": "grpo", "kl_coef": 0},
     )
-    return Run(settings)
+    return (Run if engine == "vllm" else InProcess)(settings)
 
 
 @pytest.fixture
@@ -71,14 +73,13 @@ def test_a_withheld_tensor_stops_the_run_before_it_samples(tmp_path, withheld, f
     assert run.column("step") == finished
 
 
-@pytest.mark.usefixtures("sabotaged")
-def test_a_stale_layer_stops_the_run_unless_the_user_asks_for_a_warning(tmp_path):
-    stale_layer = {"WITHHOLD": r"1 layers\.0\.", "REPLAY": "1"}
-    run = bf16_run(tmp_path / "stops", "transformers").finish(status=1, **stale_layer)
+def test_a_stale_layer_stops_the_run_unless_the_user_asks_for_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(WeightReceiver, "tensors", deprived(1, r"layers\.0\.", replay=True))
+    run = bf16_run(tmp_path / "stops", "transformers").finish(status=1)
     assert WRONG in run.output
     assert run.column("step") == [1]
 
     lenient = ("algorithm.on_logprob_gap=warn", "algorithm.max_staleness=1")
-    run = bf16_run(tmp_path / "warns", "transformers").finish(*lenient, **stale_layer)
+    run = bf16_run(tmp_path / "warns", "transformers").finish(*lenient)
     assert run.output.count(WRONG) == 1
     assert run.column("step") == [1, 2, 3]

@@ -149,7 +149,6 @@ def test_ranks_on_two_nodes_stop_resume_and_outlive_a_node(cluster, undisturbed,
     assert_same(run, undisturbed())
 
 
-@pytest.mark.slow
 def test_a_kill_during_a_resize_and_the_loss_of_the_head_lose_nothing(
     cluster, undisturbed, tmp_path
 ):

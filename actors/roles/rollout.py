@@ -25,12 +25,16 @@ class Rollout:
         """None while the engine does not hold a whole set of weights."""
         self._max_prompt_tokens = max_prompt_tokens
         self._max_new_tokens = config.max_new_tokens
+        longest = max_prompt_tokens + config.max_new_tokens
+        # Calls return even from an engine that is stuck, so the driver's timeout cannot see that.
+        # Its oldest response gains a token at almost every step, however slow the steps are.
+        self._most_steps, self._timeout = 4 * longest, config.timeout
+        self._idle_steps, self._idle_since = 0, time.monotonic()
         self._engine_name = engine_name(config)
         self.engine: InferenceEngine
         if self._engine_name == "vllm":
             from actors.rollout.vllm_engine import VllmEngine
 
-            longest = max_prompt_tokens + config.max_new_tokens
             self.engine = VllmEngine(config, policy, self.codec, vocabulary.size, longest)
         else:
             from actors.rollout.transformers_engine import TransformersEngine
@@ -64,8 +68,13 @@ class Rollout:
         began, ended = time.monotonic(), list[Generation]()
         while self.engine.busy:
             ended += self.engine.step()
+            self._idle_steps += 1
             if time.monotonic() - began > (SHORTEST_CALL if ended else LONGEST_CALL):
                 break
+        if requests or ended:
+            self._idle_steps, self._idle_since = 0, time.monotonic()
+        elif self._idle_steps > self._most_steps and began - self._idle_since > self._timeout:
+            raise TimeoutError(f"the engine ended no response in {self._timeout:g} s")
         return [self._trajectory(generation, version) for generation in ended]
 
     def _trajectory(self, generation: Generation, version: int) -> Trajectory:
@@ -81,6 +90,7 @@ class Rollout:
         return Trajectory(request.key, transcript, logprobs, versions, {"policy": counts})
 
     def sleep(self) -> None:
+        self.engine.abort()  # Only a step that failed leaves any.
         self.engine.sleep()
 
     def wake(self) -> None:

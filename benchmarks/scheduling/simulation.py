@@ -1,6 +1,7 @@
 """Synchronous PPO steps on the stand-ins."""
 
 import asyncio
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,20 +28,26 @@ class Simulated(NamedTuple):
     wakes: list[str]
 
 
-async def simulate(folder: Path, engines: int, steps: int = 1, **placement: Any) -> Simulated:
-    """The last of the steps. `placement` holds settings for every role that has a model."""
+async def simulate(
+    folder: Path, engines: int, steps: int = 1, shared: Collection[str] = ()
+) -> Simulated:
+    """The last of the steps. The `shared` roles are colocated, and each other has its own GPU."""
+
+    def placed(role: str) -> dict[str, Any]:
+        return {"group": "shared"} if role in shared else {}
+
     (path := folder / "prompts.txt").write_text("a prompt\n")
     prompts, count = load_prompts(str(path)), PROMPTS_AN_ENGINE * engines
     settings = {
         "run": {"dir": str(folder / "run")},
         "data": {"train": str(path), "prompts_per_step": count, "samples_per_prompt": SAMPLES},
-        "policy": {"model": "none", **placement},
-        "rollout": {"workers": engines, **placement},
-        "reference": placement,
-        "critic": placement,
+        "policy": {"model": "none", **placed("policy")},
+        "rollout": {"workers": engines, **placed("rollout")},
+        "reference": placed("reference"),
+        "critic": placed("critic"),
         "rewards": {
             "remote": {"kind": "http", "url": "http://127.0.0.1/never-called"},
-            "model": {"kind": "model", "model": "none", **placement},
+            "model": {"kind": "model", "model": "none", **placed("rewards.model")},
         },
         "algorithm": {"minibatches": MINIBATCHES},
     }

@@ -16,7 +16,7 @@ class Saver:
     def __init__(
         self, checkpoints: Checkpoints, trainers: Sequence[TrainerClient[Any, Any]], keep: int
     ) -> None:
-        self.saved: int | None = None
+        self.last_step: int | None = None
         """The step of the newest checkpoint that is whole."""
         self._checkpoints = checkpoints
         self._trainers = {trainer.group.name: trainer for trainer in trainers}
@@ -58,5 +58,5 @@ class Saver:
                 f"the checkpoint of step {step} was not saved: {error}. Earlier ones "
                 "are intact. Make room, and run the same command again."
             ) from None
-        self.saved = step
+        self.last_step = step
         await asyncio.to_thread(self._checkpoints.prune, self._keep, best)

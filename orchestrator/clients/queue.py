@@ -23,7 +23,7 @@ _OVERSHOOT = 1.2  # A replica takes up to this much of its share to keep a group
 
 
 @dataclass(eq=False)
-class _Job:
+class _Submission:
     """What was submitted together."""
 
     keys: list[Key]
@@ -35,10 +35,11 @@ class _Job:
 class _Entry:
     key: Key
     item: Any = field(compare=False)
-    job: _Job = field(compare=False)
+    submission: _Submission = field(compare=False)
     cost: int = field(compare=False)
+    """In tokens, or 1 for a request, whose length nobody knows yet."""
     rest: int = field(compare=False)
-    """The cost from here to the end of its job."""
+    """The cost from here to the end of its submission."""
 
 
 class RoleQueue(ABC, Generic[R, In, Out]):
@@ -59,30 +60,43 @@ class RoleQueue(ABC, Generic[R, In, Out]):
         self._group = group
         self._activity = activity
         self._waiting: list[_Entry] = []
-        self._jobs: set[_Job] = set()
+        self._open: set[_Submission] = set()
         self._unfinished = 0
         """The cost of all that is waiting or under way."""
         self._losses: list[WorkerLost] = []
         """Since a result last came."""
         self._changed = asyncio.Event()
         self._serving: asyncio.Task[None] | None = None
+        self._draining: asyncio.Future[None] | None = None
+        """Done when the role's latest turn is."""
+        self._feeding: set[asyncio.Task[Worker[R]]] = set()
+        self._intact = True
+        """No replica was lost in this turn."""
+        self._source: RoleQueue[Any, Any, Any] | None = None
+
+    def follow(self, source: "RoleQueue[Any, Any, Any]") -> None:
+        """Keep a shared GPU while `source` works, since its results are about to come here."""
+        self._source = source if self._group.offloads else None
 
     def submit(self, items: Sequence[In]) -> asyncio.Future[list[Out]]:
-        """Gives one result for each item. One replica gets them all, unless others would idle."""
-        job = _Job([item.key for item in items], unattended(asyncio.Future()))
+        """Gives one result for each item. One replica gets them all, unless others would idle.
+
+        No key may be in the queue already.
+        """
+        submission = _Submission([item.key for item in items], unattended(asyncio.Future()))
         if not items:
-            job.answer.set_result([])
-            return job.answer
+            submission.answer.set_result([])
+            return submission.answer
         rest = 0
         for item in reversed(items):
             rest += (cost := item.tokens if isinstance(item, Trajectory) else 1)
-            heapq.heappush(self._waiting, _Entry(item.key, item, job, cost, rest))
+            heapq.heappush(self._waiting, _Entry(item.key, item, submission, cost, rest))
         self._unfinished += rest
-        self._jobs.add(job)
+        self._open.add(submission)
         self._changed.set()
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
-        return job.answer
+        return submission.answer
 
     async def idle(self) -> None:
         """Wait until all that was submitted has ended, well or not."""
@@ -94,8 +108,8 @@ class RoleQueue(ABC, Generic[R, In, Out]):
         if self._serving:
             self._serving.cancel()
         self._serving = None
-        for job in self._forget():
-            job.answer.cancel()
+        for submission in self._forget():
+            submission.answer.cancel()
 
     @abstractmethod
     async def _call(self, replica: Worker[R], items: Sequence[In]) -> Mapping[Key, Out]:
@@ -111,42 +125,31 @@ class RoleQueue(ABC, Generic[R, In, Out]):
                 async with self._group.turn(self._activity):
                     await self._drain(self._replicas())
         except Exception as error:
-            for job in self._forget():
-                if not job.answer.done():
-                    job.answer.set_exception(error)
+            for submission in self._forget():
+                if not submission.answer.done():
+                    submission.answer.set_exception(error)
 
     async def _drain(self, replicas: list[Worker[R]]) -> None:
         """Until nothing is left, or until a replica is lost and the others have finished."""
-        free, ended = deque(replicas), deque[asyncio.Task[Worker[R]]]()
-        feeding: set[asyncio.Task[Worker[R]]] = set()
-        sound = True
+        free, feeding, self._intact = deque(replicas), self._feeding, True
+        ended = deque[asyncio.Task[Worker[R]]]()
+        self._draining = draining = asyncio.Future[None]()
+        more = self._source and self._source._draining
+        if more:
+            more.add_done_callback(lambda _: self._changed.set())
 
         def end(task: asyncio.Task[Worker[R]]) -> None:
             ended.append(task)
             self._changed.set()
 
-        async def feed(replica: Worker[R], new: list[_Entry]) -> Worker[R]:
-            nonlocal sound
-            owed = {entry.key: entry for entry in new}
-            try:
-                while owed:
-                    for key, result in (await self._call(replica, [e.item for e in new])).items():
-                        self._deliver(owed.pop(key), result)
-                    new = self._take(len(replicas), owed.values()) if sound and owed else []
-                    owed |= {entry.key: entry for entry in new}
-            except WorkerLost:
-                sound = False
-                for entry in owed.values():
-                    heapq.heappush(self._waiting, entry)
-            return replica
-
         try:
             while True:
-                while sound and free and self._waiting:
-                    task = asyncio.create_task(feed(free.popleft(), self._take(len(replicas), ())))
+                while self._intact and free and self._waiting:
+                    share = self._take(len(replicas), ())
+                    task = asyncio.create_task(self._feed(free.popleft(), share, len(replicas)))
                     task.add_done_callback(end)
                     feeding.add(task)
-                if not feeding:
+                if not feeding and not (self._intact and more and not more.done()):
                     return
                 self._changed.clear()
                 await self._changed.wait()
@@ -154,8 +157,22 @@ class RoleQueue(ABC, Generic[R, In, Out]):
                     feeding.remove(task := ended.popleft())
                     free.append(task.result())
         finally:
-            for task in feeding:
-                unattended(task).cancel()
+            draining.set_result(None)
+
+    async def _feed(self, replica: Worker[R], new: list[_Entry], replicas: int) -> Worker[R]:
+        """Call the replica until it owes no result."""
+        owed = {entry.key: entry for entry in new}
+        try:
+            while owed:
+                for key, result in (await self._call(replica, [e.item for e in new])).items():
+                    self._deliver(owed.pop(key), result)
+                new = self._take(replicas, owed.values()) if self._intact and owed else []
+                owed |= {entry.key: entry for entry in new}
+        except WorkerLost:
+            self._intact = False
+            for entry in owed.values():
+                heapq.heappush(self._waiting, entry)
+        return replica
 
     def _take(self, replicas: int, owed: Iterable[_Entry]) -> list[_Entry]:
         """The next entries, until a replica that still owes these has its share."""
@@ -166,7 +183,7 @@ class RoleQueue(ABC, Generic[R, In, Out]):
         taken, cost = list[_Entry](), sum(entry.cost for entry in owed)
         while self._waiting:
             entry = self._waiting[0]
-            continues = taken and entry.job is taken[-1].job
+            continues = taken and entry.submission is taken[-1].submission
             if cost >= share and not (continues and cost + entry.rest <= _OVERSHOOT * share):
                 break
             taken.append(heapq.heappop(self._waiting))
@@ -174,19 +191,21 @@ class RoleQueue(ABC, Generic[R, In, Out]):
         return taken
 
     def _deliver(self, entry: _Entry, result: Out) -> None:
-        job = entry.job
-        job.results[entry.key] = result
+        submission = entry.submission
+        submission.results[entry.key] = result
         self._unfinished -= entry.cost
         self._losses.clear()
-        if len(job.results) == len(job.keys):
-            self._jobs.discard(job)
-            if not job.answer.done():
-                job.answer.set_result([job.results[key] for key in job.keys])
+        if len(submission.results) == len(submission.keys):
+            self._open.discard(submission)
+            if not submission.answer.done():
+                submission.answer.set_result([submission.results[key] for key in submission.keys])
 
-    def _forget(self) -> set[_Job]:
-        jobs, self._jobs = self._jobs, set()
+    def _forget(self) -> set[_Submission]:
+        for task in self._feeding:
+            unattended(task).cancel()
+        submissions, self._open, self._feeding = self._open, set(), set()
         self._waiting, self._unfinished, self._losses = [], 0, []
-        return jobs
+        return submissions
 
 
 def by_key(items: Sequence[Trajectory], results: Sequence[Out]) -> dict[Key, Out]:

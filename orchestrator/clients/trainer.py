@@ -113,7 +113,7 @@ class TrainerClient(ABC, Generic[R, E]):
 class TrajectoryTrainerClient(TrainerClient[R, Trajectory]):
     def _shares(self, examples: Sequence[Trajectory]) -> list[list[int]]:
         prompts = [each.transcript.row.name for each in examples]
-        return divide([each.tokens for each in examples], self.group.size, kin=prompts)
+        return divide([each.tokens for each in examples], self.group.size, prompts=prompts)
 
     async def _read(
         self, method: Callable[[R, list[Transcript]], list[T]], batch: Sequence[Trajectory]

@@ -16,7 +16,7 @@ from orchestrator.plan.wiring import Device, wire
 if TYPE_CHECKING:
     from actors.roles.rollout import Rollout
 
-Engine = Worker["Rollout"]
+EngineWorker = Worker["Rollout"]
 
 
 class WeightSync:
@@ -31,7 +31,7 @@ class WeightSync:
         self._max_retries = max_retries
         self._updates = 0
         """The policy's count of them when it held `version`."""
-        self._holds: dict[Engine, int] = {}
+        self._holds: dict[EngineWorker, int] = {}
         """The version that each engine is known to hold."""
         self._wired: list[Worker[Any]] = []
         """The trainers and engines that the open channels join."""
@@ -40,7 +40,7 @@ class WeightSync:
         """After a rollback, a version's number no longer tells which weights it means."""
         self._holds, self._wired = {}, []
 
-    def current(self) -> list[Engine]:
+    def current(self) -> list[EngineWorker]:
         return [w for w in self._engines.workers if w.ready and self._holds.get(w) == self.version]
 
     async def send(self, version: int) -> None:
@@ -87,7 +87,7 @@ class WeightSync:
         self._wired = [] if failures else members
         return failures
 
-    async def _connect(self, engines: list[Engine]) -> list[Exception]:
+    async def _connect(self, engines: list[EngineWorker]) -> list[Exception]:
         trainers, parts = self._policy.group, self._parts
         trainers.require_whole()
         receivers = [_device(engine, part) for engine in engines for part in range(parts)]
@@ -102,7 +102,7 @@ class WeightSync:
             channels |= {receiver: (offered[n], 1) for n, receiver in enumerate(line.local)}
             channels |= {receiver: (offered[-1], n) for n, receiver in enumerate(line.broadcast, 1)}
 
-        async def join(index: int, worker: Engine) -> Exception | None:
+        async def join(index: int, worker: EngineWorker) -> Exception | None:
             own = [channels[index * parts + part] for part in range(parts)]
             return await _failure(worker.call(lambda engine: engine.connect(own)))
 

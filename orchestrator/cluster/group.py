@@ -66,6 +66,8 @@ class WorkerGroup(Generic[R]):
         self._build = build
         self._site = site
         self._device = device
+        self.offloads = device.offloads
+        """It leaves its GPUs whenever another role takes a turn."""
         self._need = colocation_of(name, site.cluster.colocations).needs[name]
 
     @property
@@ -78,11 +80,11 @@ class WorkerGroup(Generic[R]):
 
     async def start(self) -> None:
         """Bring the group to its size. Roles load side by side, unless they share a GPU."""
-        if self._device.offloads:
+        if self.offloads:
             async with self._device.held_by(self):
-                await self._mend()
+                await self._start_missing()
         else:
-            await self._mend()
+            await self._start_missing()
 
     @asynccontextmanager
     async def turn(self, activity: str) -> AsyncIterator[None]:
@@ -124,7 +126,7 @@ class WorkerGroup(Generic[R]):
                 ready = (worker for worker in self.workers if worker.ready)
                 await together(worker.ask(lambda host: host.hook(hook)) for worker in ready)
 
-    async def _mend(self) -> None:
+    async def _start_missing(self) -> None:
         """Start a worker for each rank that lacks a ready one."""
         ranks = [r for r in range(self.size) if r >= len(self.workers) or not self.workers[r].ready]
         if not ranks:

@@ -33,7 +33,7 @@ class ReplicaGroup(WorkerGroup[R]):
             while len(self.workers) > size:
                 self.workers.pop().kill()
             try:
-                await self._mend()
+                await self._start_missing()
                 await self._share_cores()
                 await together(w.ask(lambda host: host.resized(size)) for w in self.workers)
                 break

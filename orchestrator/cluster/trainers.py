@@ -56,10 +56,10 @@ class TrainerGroup(WorkerGroup[R]):
         self.stop()
         return Rollback(self._loss)
 
-    async def _mend(self) -> None:
+    async def _start_missing(self) -> None:
         if not self.whole:
             self.stop()
-        await super()._mend()
+        await super()._start_missing()
         self._loss = None
 
     async def _worlds(self, fresh: Sequence[Worker[R]]) -> list[World]:

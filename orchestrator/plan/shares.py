@@ -5,16 +5,16 @@ from collections.abc import Hashable, Sequence
 
 
 def divide(
-    costs: Sequence[int], workers: int, kin: Sequence[Hashable] | None = None
+    costs: Sequence[int], workers: int, prompts: Sequence[Hashable] | None = None
 ) -> list[list[int]]:
     """Ascending indices for each worker, of about equal cost.
 
-    Items of the same `kin` stay together, unless that would leave the workers unevenly loaded.
+    Items with the same prompt stay together, unless that would leave the workers unevenly loaded.
     """
-    families: dict[Hashable, list[int]] = {}
+    by_prompt: dict[Hashable, list[int]] = {}
     for index in range(len(costs)):
-        families.setdefault(index if kin is None else kin[index], []).append(index)
-    together = _greedy(list(families.values()), costs, workers)
+        by_prompt.setdefault(index if prompts is None else prompts[index], []).append(index)
+    together = _greedy(list(by_prompt.values()), costs, workers)
     if max(sum(costs[i] for i in share) for share in together) <= 1.2 * sum(costs) / workers:
         return together
     return _greedy([[index] for index in range(len(costs))], costs, workers)

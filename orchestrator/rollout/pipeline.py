@@ -55,8 +55,8 @@ class Pipeline:
             if self.applies(name, group[0].transcript.row)
         }
         if self.reference:
-            anchors = await self.reference.submit(group)
-            group = list(map(Trajectory.with_reference, group, anchors))
+            logprobs = await self.reference.submit(group)
+            group = list(map(Trajectory.with_reference, group, logprobs))
         found = {name: await scores for name, scores in scoring.items()}
         unscored = dict.fromkeys(self.rewarders, Score())
         return [

@@ -51,15 +51,15 @@ class Recovery:
         manifest = {"step": step, "best": self.best and self.best.to_json(), **self._provenance}
         await self.saver.begin(manifest, await self._stage.state())
 
-    async def secure(self) -> None:
+    async def save_and_wait(self) -> None:
         """Returns once the last finished step, if there is one, has a whole checkpoint."""
         await self.saver.settle()
-        if self._journal.step not in (0, self.saver.saved):
+        if self._journal.step not in (0, self.saver.last_step):
             await self.save(self._journal.step)
             await self.saver.settle()
 
-    async def secured(self) -> Checkpoint:
-        """What `secure` wrote, with its files verified."""
+    async def verified(self) -> Checkpoint:
+        """What `save_and_wait` wrote, with its files verified."""
         folder = self._checkpoints.folder(self._journal.step)
         return await asyncio.to_thread(Checkpoint.open, folder)
 
@@ -70,21 +70,22 @@ class Recovery:
     async def rescue(self) -> None:
         """Save the finished steps of a run that is failing, if the trainers still hold them."""
         self._stage.abandon()
-        await self._salvage()
+        await self._finish_saving()
         step, trainers = self._journal.step, self._stage.trainers
-        if step in (0, self.saver.saved) or self._updates is None:
+        if step in (0, self.saver.last_step) or self._updates is None:
             return None
         try:
             pairs = zip(trainers, self._updates, strict=True)
             if all([await trainer.stands_at(updates) for trainer, updates in pairs]):
-                await self.secure()
+                await self._forget_unsaved_best()
+                await self.save_and_wait()
                 return self._journal.note(
                     f"Step {step} is saved. The same command resumes the run."
                 )
             reason = f"step {step + 1} had begun to change the weights"
         except (ParleyError, OSError) as error:
             reason = str(error)
-        lost = f"the steps after {self.saver.saved or 0} could not be saved: {reason}"
+        lost = f"the steps after {self.saver.last_step or 0} could not be saved: {reason}"
         return self._journal.show_warning(lost)
 
     async def go_to(self, checkpoint: Checkpoint | None) -> None:
@@ -98,16 +99,14 @@ class Recovery:
         journal = self._journal
         began, reached, first = time.monotonic(), journal.step, loss
         self._stage.abandon()
-        await self._salvage()
+        await self._finish_saving()
         while True:
             self._losses.append(loss)
             group = self._fleet.groups[loss.role]
             if len(self._losses) > self._fleet.max_retries:
                 raise group.give_up(self._losses[0], len(self._losses))
             story = group.learn_from(loss)
-            checkpoint = await asyncio.to_thread(
-                self._checkpoints.latest, lambda damage: journal.warn(str(damage), str(damage))
-            )
+            checkpoint = await self._latest()
             if checkpoint is None:
                 for trainer in self._fleet.trainers.values():
                     trainer.stop()  # Loading the models anew is the only way back to the start.
@@ -120,7 +119,20 @@ class Recovery:
         story = f"{story}; back to step {journal.step}, with {lost} finished steps to redo"
         journal.event("recovery", first.role, story, began, lost)
 
-    async def _salvage(self) -> None:
+    async def _forget_unsaved_best(self) -> None:
+        """If the best step's checkpoint failed, the best before it must not give way."""
+        if self.best and self.best.step not in (
+            None,
+            self._journal.step,
+            *self._checkpoints.steps(),
+        ):
+            self.best = _best_of(await self._latest())
+
+    async def _latest(self) -> Checkpoint | None:
+        warn = self._journal.warn
+        return await asyncio.to_thread(self._checkpoints.latest, lambda e: warn(str(e), str(e)))
+
+    async def _finish_saving(self) -> None:
         """After a failure: commit the last checkpoint, if all its writers lived to finish."""
         try:
             await self.saver.settle()
@@ -143,8 +155,12 @@ class Recovery:
         self._stage.restore(
             step, state_with_cursor(checkpoint, self._journal.folder) if checkpoint else {}
         )
-        self.saver.saved = step or None
-        best = checkpoint and checkpoint.manifest["best"]
-        self.best = Best.from_json(best) if best else None
+        self.saver.last_step = step or None
+        self.best = _best_of(checkpoint)
         self._checkpoints.set_aside_after(step)
-        self._journal.rewind(self.saver.saved)
+        self._journal.rewind(self.saver.last_step)
+
+
+def _best_of(checkpoint: Checkpoint | None) -> Best | None:
+    stored = checkpoint and checkpoint.manifest["best"]
+    return Best.from_json(stored) if stored else None

@@ -23,7 +23,7 @@ async def resize(
         for name, trainer in fleet.trainers.items():
             trainer.size = sizes[name]
         if not all(trainer.whole for trainer in fleet.trainers.values()):
-            await recovery.go_to(await recovery.secured() if journal.step else None)
+            await recovery.go_to(await recovery.verified() if journal.step else None)
 
     began, before, after = time.monotonic(), fleet.sizes, fleet.sizes_with(wanted)
     changed = [name for name in after if after[name] != before[name]]
@@ -31,7 +31,7 @@ async def resize(
     await fleet.cluster.reserve(after)
     try:
         if any(name in fleet.trainers for name in changed):
-            await recovery.secure()
+            await recovery.save_and_wait()
         await apply(after)
     except Rollback:
         raise  # The request is still open, and is taken up again after the recovery.

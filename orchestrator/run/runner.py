@@ -52,6 +52,8 @@ class Runner:
                     await self._proceed()
                     break
                 except Rollback as rollback:
+                    if self._stopping:  # There is no time to redo steps, so save what can be.
+                        await self._recovery.rescue()
                     await self._recovery.recover(rollback.loss)
             self._stage.abandon()
             await self._fleet.close()
@@ -63,13 +65,17 @@ class Runner:
             self._stage.abandon()
             self._fleet.stop()
 
+    @property
+    def _stopping(self) -> bool:
+        return bool(self._signals.received) or self._remote.stopping
+
     async def _proceed(self) -> None:
         journal = self._journal
         await self._catch_up_on_evaluation()
         while journal.step < self._config.run.steps and not self._stage.done:
             await self._serve_requests()
-            if self._signals.received or self._remote.stopping:
-                await self._recovery.secure()
+            if self._stopping:
+                await self._recovery.save_and_wait()
                 journal.note(f"Stopped after step {journal.step}. The same command resumes it.")
                 return await self._remote.close(journal.step)
             if journal.step == 0 and self._stage.evaluates:
@@ -131,8 +137,8 @@ class Runner:
             journal.show_warning(best.caveat)  # Not kept, since a longer run may disprove it.
         elif best and best.step not in (None, journal.step):
             journal.note(f"Step {best.step} evaluated best. `parley export --best` gives it.")
-        await self._recovery.secure()
-        export = describe_export(await self._recovery.secured())
+        await self._recovery.save_and_wait()
+        export = describe_export(await self._recovery.verified())
         folder = journal.folder.path / export.role
         await self._stage.trainers[0].export(export, folder)
         journal.folder.write(EXPORTED, json.dumps(journal.step))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -17,6 +18,7 @@ from orchestrator.stages.metrics import of_samples
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "stop", "ignore_eos")
 _SCORING = ("kind", "clip", "where", "args")
+_FILES = ("function", "model")
 
 
 def basis(held_out: Examples[Any], most: int, rewarders: Mapping[str, RewarderConfig]) -> str:
@@ -39,6 +41,12 @@ def evaluation(
     settings = (
         [getattr(config.rollout, key) for key in _SAMPLING],
         [getattr(r, key, None) for _, r in sorted(config.rewards.items()) for key in _SCORING],
+        # Only the names, since a folder may move.
+        [
+            Path(str(getattr(r, key, ""))).name
+            for _, r in sorted(config.rewards.items())
+            for key in _FILES
+        ],
         config.algorithm.unfinished_penalty,
     )
     return Evaluation(

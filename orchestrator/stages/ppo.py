@@ -80,7 +80,7 @@ class PPO:
             return self._finish(step, state, StepResult(metrics, records))
 
         with phase("train"):
-            staleness = step - 1 - batch[0].version
+            staleness = step - 1 - min(each.version for each in batch)
             exact = staleness == 0 and await policy.is_fp32()
             # The penalty takes an on-policy sampler's log-probs if that spares the policy a turn.
             if algorithm.kl_is_reward and not exact and (staleness or not critic):

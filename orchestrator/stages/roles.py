@@ -38,5 +38,8 @@ class Roles(NamedTuple):
             name: RewarderClient(fleet, name, each, run.in_process)
             for name, each in config.rewards.items()
         }
+        if not algorithm.max_staleness:  # Otherwise the trainers need the GPU while engines work.
+            for scorer in filter(None, (reference, *rewarders.values())):
+                scorer.follow(rollout)
         applies = RewardMix(config.rewards).applies
         return cls(policy, critic, Pipeline(rollout, reference, rewarders, applies))

@@ -46,5 +46,5 @@ def test_shares_use_each_item_once_and_differ_by_at_most_one_item(costs, workers
 
 
 def test_samples_of_a_prompt_stay_together_unless_a_worker_would_idle():
-    assert divide([5, 5, 5, 5], 2, kin="aabb") == [[0, 1], [2, 3]]
-    assert divide([5, 5, 5, 5], 2, kin="aaaa") == [[0, 2], [1, 3]]
+    assert divide([5, 5, 5, 5], 2, prompts="aabb") == [[0, 1], [2, 3]]
+    assert divide([5, 5, 5, 5], 2, prompts="aaaa") == [[0, 2], [1, 3]]

@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+import yaml
 from safetensors.torch import load_file
 
-from tests.runs import parley
+from orchestrator.data import load_prompts
+from tests.runs import InProcess, parley
 
 
 @pytest.fixture
@@ -35,3 +37,12 @@ def test_it_resumes_as_it_did_when_it_was_written(stored):
         found[2:], json.loads((stored / "expected.json").read_text()), strict=True
     ):
         assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+def test_it_goes_on_from_the_next_row_with_another_number_of_prompts(stored, monkeypatch):
+    """Its steps took 4 rows each, and it holds the third step's."""
+    monkeypatch.chdir(stored)
+    settings = yaml.safe_load((stored / "config.yaml").read_text())
+    run = InProcess(settings).finish("run.steps=4", "data.prompts_per_step=3")
+    rows = load_prompts("prompts.txt").batch(1, 15, seed=0, shuffle=True)
+    assert [prompt for _, prompt, _ in run.responses()] == [row.prompt for row in rows]

@@ -91,3 +91,19 @@ def test_an_error_fails_all_that_waits_and_the_queue_goes_on():
     error = RunError("no")
     answers, _ = asked(Echo(1, {0: error}), (2, 0), (1, 1), (1, 5))
     assert answers == [error, error, [200]]
+
+
+@pytest.mark.parametrize("ticks", range(5))
+def test_a_result_that_comes_as_the_queue_is_cleared_is_forgotten(ticks):
+    async def main():
+        queue = Echo(1)
+        queue.submit([Request(Key(1, 0, 0), None, 0)])
+        await asyncio.sleep(1)
+        for _ in range(ticks):
+            await asyncio.sleep(0)
+        queue.clear()
+        await asyncio.sleep(5)
+        assert queue._unfinished == 0
+        return await queue.ask(1, 1)
+
+    assert run(main()) == [100]

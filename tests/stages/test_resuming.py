@@ -3,7 +3,9 @@
 import functools
 import itertools
 import json
+import os
 import shutil
+import signal
 
 import pytest
 
@@ -13,8 +15,11 @@ from actors.roles.critic import Critic
 from actors.roles.policy import Policy
 from actors.roles.reference import Reference
 from actors.roles.rollout import Rollout
+from actors.rollout.transformers_engine import TransformersEngine
 from actors.training import shards
+from orchestrator.checkpoint.best import Evaluation
 from orchestrator.cluster.in_process import InProcessWorker
+from orchestrator.stages.ppo import PPO
 from tests.runs import PROMPTS, InProcess, assert_same, tiny_settings
 from tests.tiny import tiny_model
 
@@ -207,3 +212,39 @@ def test_a_finished_run_without_its_checkpoints_is_not_overwritten(tmp_path):
     before = [path.read_bytes() for path in kept]
     assert "holds a finished run, but no checkpoint" in run.finish(status=2).output
     assert [path.read_bytes() for path in kept] == before
+
+
+def test_a_stop_saves_what_a_rollback_would_have_redone(tmp_path, monkeypatch):
+    genuine = Policy.update
+
+    def update(policy, *args):
+        if policy.updates == 6:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return genuine(policy, *args)
+
+    monkeypatch.setattr(Policy, "update", update)
+    sabotage(monkeypatch, Rollout, "generate", 6, ConnectionError())  # It is sampling step 5.
+    run = Fragile(tmp_path, staleness=1).finish(status=128 + signal.SIGTERM)
+    assert run.saved() == [4]
+    assert "Stopped after step 4" in run.output
+
+
+def test_a_best_step_that_was_not_saved_does_not_displace_the_one_before(tmp_path, monkeypatch):
+    scores = iter([0, 1, 2, 0])
+
+    async def evaluate(stage, step):
+        return Evaluation({}, next(scores), "basis")
+
+    monkeypatch.setattr(PPO, "evaluate", evaluate)
+    sabotage(monkeypatch, shards, "write", 3, OSError("No space left on device"))
+    run = Fragile(tmp_path).finish("eval.every=1", "checkpoint.keep=1", "run.steps=3", status=1)
+    assert run.saved() == [1, 3]
+    manifest = json.loads((run.dir / "checkpoints/step-000003/manifest.json").read_text())
+    assert manifest["best"]["step"] == 1
+
+
+def test_an_engine_that_spins_and_ends_nothing_times_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(TransformersEngine, "step", lambda engine: [])
+    monkeypatch.setattr("actors.roles.rollout.LONGEST_CALL", 0.01)
+    with pytest.raises(TimeoutError, match="the engine ended no response"):
+        Fragile(tmp_path).finish("rollout.timeout=0.1")

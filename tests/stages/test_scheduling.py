@@ -12,6 +12,11 @@ def test_a_step_waits_for_little_beyond_its_critical_path(tmp_path, engines):
     assert critical_path <= seconds < 1.05 * critical_path
 
 
-def test_colocated_roles_take_one_turn_each_over_four_minibatches(tmp_path):
-    wakes = run(simulate(tmp_path, engines=1, steps=2, group="all")).wakes
-    assert wakes == ["rollout", "rewards.model", "reference", "critic", "policy"]
+ROLES = ["rollout", "rewards.model", "reference", "critic", "policy"]
+
+
+@pytest.mark.parametrize(
+    "shared", [ROLES, ROLES[1:], ROLES[1:3], ROLES[3:], ROLES[::2]], ids="+".join
+)
+def test_colocated_roles_take_one_turn_each_over_four_minibatches(tmp_path, shared):
+    assert run(simulate(tmp_path, engines=1, steps=2, shared=shared)).wakes == shared

@@ -13,10 +13,7 @@ demo: install
 	$(BIN)/parley train sentiment
 	$(BIN)/parley report runs/sentiment
 
-test: install
-	$(PYTEST) -m "not slow"
-
-test-all: install
+test test-all: install
 	$(PYTEST)
 
 test-gpu: install

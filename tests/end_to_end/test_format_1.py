@@ -30,7 +30,7 @@ def test_it_exports_the_weights_that_it_holds(stored):
 
 def test_it_resumes_as_it_did_when_it_was_written(stored):
     """Step 3 trains on the stored batch in flight, and step 4 shows the optimizer's state."""
-    parley("train", "config.yaml", "run.steps=4", cwd=stored)
+    parley("train", "config.yaml", "run.steps=4", "run.in_process=true", cwd=stored)
     found = list(map(json.loads, (stored / "run/metrics.jsonl").read_text().splitlines()))
     assert [line["step"] for line in found] == [1, 2, 3, 4]
     for line, expected in zip(

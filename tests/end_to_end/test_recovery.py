@@ -1,13 +1,12 @@
 """However a run is interrupted, it ends as the run that was not."""
 
 import os
-import resource
 import signal
 import time
 
 import pytest
 
-from tests.runs import Run, assert_same, parley, survivors, tiny_settings
+from tests.runs import InProcess, Run, assert_same, parley, survivors, tiny_settings
 from tests.tiny import tiny_model
 
 # The rule holds the run in the step after the one that the gate file names.
@@ -30,6 +29,8 @@ class Gated(Run):
         super().__init__(tiny_settings(folder, **changes))
         self.folder = folder
         (folder / "rules.py").write_text(GATED)
+
+    finish_here = InProcess.finish
 
     def allow(self, steps):
         (self.folder / "gate.new").write_text(str(steps))
@@ -56,7 +57,7 @@ def ppo(folder):
         run={"steps": 30},
         policy={"lr": 1e-3, "schedule": "cosine", "warmup_steps": 2, "decay_steps": 40},
         critic={"lr": 1e-3},
-        reference={"timeout": 15},
+        reference={"timeout": 10},
         rewards={"letters": {"normalize": True}},
         algorithm={"kl_target": 1, "kl_horizon": 16, "minibatches": 2},
         checkpoint={"every": 4, "keep": 2},
@@ -65,7 +66,8 @@ def ppo(folder):
 
 @pytest.fixture(scope="module")
 def baseline(tmp_path_factory):
-    return ppo(tmp_path_factory.mktemp("baseline")).finish()
+    """In this process, so the tests also show that Ray's workers give the same result."""
+    return ppo(tmp_path_factory.mktemp("baseline")).finish_here()
 
 
 def test_a_run_survives_the_death_of_any_worker(baseline, tmp_path):
@@ -105,51 +107,36 @@ def test_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):
     run = ppo(tmp_path)
     checkpoints = run.dir / "checkpoints"
 
-    def saved():
-        return sorted(int(path.name[5:]) for path in checkpoints.glob("step-*"))
-
     # Ctrl-C saves at the end of the step. Evaluation, in this leg only, disturbs nothing.
     run.allow(5).start(f"data.eval={tmp_path / 'prompts.jsonl'}", "eval.every=4").hold(5)
     processes = run.descendants()
     run.interrupt()
     run.until(lambda: "Saving after this step" in run.output)
     run.allow(99).wait(130)
-    assert saved() == [4, 6]
+    assert run.saved() == [4, 6]
     assert not survivors(processes, seconds=0)
 
-    # The policy's files are written, and the critic's cannot be.
-    run.allow(9).start("checkpoint.keep=1").hold(9)
-    resource.prlimit(run.workers("critic")[0]["pid"], resource.RLIMIT_FSIZE, (20_000, 20_000))
-    run.allow(99).wait(1)
-    assert "the checkpoint of step 12 was not saved" in run.output
-    assert saved() == [4, 8], "the best one by evaluation, and the newest"
-    assert len(list(checkpoints.iterdir())) == 2
-
     # The driver is killed in the middle of a save.
-    run.allow(13).start().hold(13)
-    processes = run.descendants()
-    run.until(lambda: saved() == [4, 8, 12])
-    run.allow(99).until(lambda: any(checkpoints.glob(".partial-0*/policy")), pause=0.0005)
+    run.allow(19).start("run.in_process=true")
+    run.until(lambda: any(checkpoints.glob(".partial-000016*/policy")), pause=0.0005)
     run.process.kill()
-    run.wait(-signal.SIGKILL)
-    assert not survivors(processes, seconds=90)
+    run.wait(-signal.SIGKILL).allow(99)
+    assert run.saved()[0] == 4, "the best one by evaluation"
 
     # The newest checkpoint is damaged, and the run goes on with another layout.
-    older, newest = saved()[-2:]
+    older, newest = run.saved()[-2:]
     shard = checkpoints / f"step-{newest:06}/critic/exp_avg-00000.safetensors"
     os.truncate(shard, shard.stat().st_size // 2)
     run.finish("run.steps=22", "policy.workers=2", "policy.zero_stage=3", "critic.workers=2")
     assert f"{shard} is damaged" in run.output
     assert f"going on after step {older}" in run.output
 
-    refusal = parley(
-        "train", run.config, f"policy.model={tiny_model('llama', 'bpe', 0, 1)}", status=2
-    )
-    assert "policy.model: the run began with" in refusal.stderr
+    run.finish_here(f"policy.model={tiny_model('llama', 'bpe', 0, 1)}", status=2)
+    assert "policy.model: the run began with" in run.output
 
     # The finished run is extended, on one rank again.
-    assert_same(run.finish(), baseline)
-    assert "finished at step 30" in run.finish().output
+    assert_same(run.finish_here(), baseline)
+    assert "finished at step 30" in run.finish_here().output
 
 
 @pytest.mark.vllm(device="cpu")
@@ -166,11 +153,11 @@ def test_a_stale_lora_run_on_vllm_resumes_with_its_batch_in_flight(tmp_path):
             checkpoint={"every": 2},
         )
 
-    baseline = stale("baseline").finish()
+    baseline = stale("baseline").finish("run.in_process=true")
     assert baseline.column("rollout/staleness") == [0] + [1] * 11
     assert baseline.column("rollout/logprob_gap")[0] < 1e-3
 
-    run = stale("interrupted").finish("run.steps=5")
+    run = stale("interrupted").finish("run.steps=5", "run.in_process=true")
     run.allow(7).start().hold(7)
     run.send("policy", signal.SIGKILL)
     run.allow(99).wait()

@@ -51,7 +51,7 @@ def test_a_quantized_engine_has_a_wider_limit_and_not_none(settings, limit):
 
 @pytest.mark.vllm(device="cpu")
 def test_neither_rounding_nor_staleness_stops_a_run(tmp_path):
-    run = bf16_run(tmp_path, "vllm").finish("algorithm.max_staleness=1")
+    run = bf16_run(tmp_path, "vllm").finish("algorithm.max_staleness=1", "run.in_process=true")
     assert run.column("rollout/staleness") == [0, 1, 1]
     fresh, stale, _ = run.column("rollout/logprob_gap")
     assert 1e-3 < fresh < stale / 10, "both gaps would stop a run in fp32"

@@ -238,7 +238,10 @@ def test_a_best_step_that_was_not_saved_does_not_displace_the_one_before(tmp_pat
     monkeypatch.setattr(PPO, "evaluate", evaluate)
     sabotage(monkeypatch, shards, "write", 3, OSError("No space left on device"))
     run = Fragile(tmp_path).finish("eval.every=1", "checkpoint.keep=1", "run.steps=3", status=1)
-    assert run.saved() == [1, 3]
+    assert sorted(each.name for each in run.dir.glob("checkpoints/*")) == [
+        "step-000001",
+        "step-000003",
+    ]
     manifest = json.loads((run.dir / "checkpoints/step-000003/manifest.json").read_text())
     assert manifest["best"]["step"] == 1
 
@@ -246,5 +249,5 @@ def test_a_best_step_that_was_not_saved_does_not_displace_the_one_before(tmp_pat
 def test_an_engine_that_spins_and_ends_nothing_times_out(tmp_path, monkeypatch):
     monkeypatch.setattr(TransformersEngine, "step", lambda engine: [])
     monkeypatch.setattr("actors.roles.rollout.LONGEST_CALL", 0.01)
-    with pytest.raises(TimeoutError, match="the engine ended no response"):
-        Fragile(tmp_path).finish("rollout.timeout=0.1")
+    run = Fragile(tmp_path).finish("rollout.timeout=0.1", status=1)
+    assert "the engine ended no response in 0.1 s" in run.output

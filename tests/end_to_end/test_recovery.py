@@ -22,6 +22,17 @@ def letters(prompt, response, **columns):
         time.sleep(0.02)
     return sum("a" <= letter <= "z" for letter in response) / 8
 """
+DIES_WHILE_SAVING = """
+import os
+from orchestrator.checkpoint.store import Checkpoints
+
+def commit(self, partial, manifest, state, genuine=Checkpoints.commit):
+    if manifest["step"] == 16:
+        os.kill(os.getpid(), 9)
+    genuine(self, partial, manifest, state)
+
+Checkpoints.commit = commit
+"""
 
 
 class Gated(Run):
@@ -117,11 +128,11 @@ def test_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):
     assert not survivors(processes, seconds=0)
 
     # The driver is killed in the middle of a save.
-    run.allow(19).start("run.in_process=true")
-    run.until(lambda: any(checkpoints.glob(".partial-000016*/policy")), pause=0.0005)
-    run.process.kill()
-    run.wait(-signal.SIGKILL).allow(99)
-    assert run.saved()[0] == 4, "the best one by evaluation"
+    (tmp_path / "rules.py").write_text(GATED + DIES_WHILE_SAVING)
+    run.finish("run.in_process=true", status=-signal.SIGKILL)
+    (tmp_path / "rules.py").write_text(GATED)
+    assert any(checkpoints.glob(".partial-000016*/policy/*"))
+    assert run.saved() == [4, 8, 12], "the best one by evaluation, and the two newest"
 
     # The newest checkpoint is damaged, and the run goes on with another layout.
     older, newest = run.saved()[-2:]

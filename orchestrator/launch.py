@@ -85,7 +85,9 @@ def _stage(preflight: Preflight, fleet: Fleet, journal: Journal) -> Stage:
     assert train is not None
     vocabulary = preflight.roles[trained_role(preflight.stage)].vocabulary
     if isinstance(config, TrainConfig):
-        roles = Roles.of(config, fleet, vocabulary.fingerprint, preflight.max_prompt_tokens)
+        roles = Roles.of(
+            config, fleet, vocabulary.fingerprint, preflight.max_prompt_tokens, journal.show_warning
+        )
         return PPO(config, roles, train, held_out, journal)
     if isinstance(config, SftConfig):
         codec = SupervisedCodec(vocabulary, config)

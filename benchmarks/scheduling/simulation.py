@@ -56,7 +56,7 @@ async def simulate(
         journal, cluster = Journal(run, config), TimedCluster(config.roles())
         site = Site(cluster, journal, journal.timeline, journal.logs, run.mark, max_retries=0)
         fleet = Fleet(site, {name: role.workers for name, role in config.roles().items()})
-        ppo = PPO(config, Roles.of(config, fleet, "", 1), prompts, None, journal)
+        ppo = PPO(config, Roles.of(config, fleet, "", 1, print), prompts, None, journal)
         await fleet.start()
         clock = asyncio.get_running_loop().time
         for step in range(1, steps + 1):

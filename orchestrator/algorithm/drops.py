@@ -19,12 +19,7 @@ def count_drops(
     Raises when there are too many. A run of `steps` steps has less patience at its last one.
     """
     step, after = batch[0].key.step, dict(before)
-    asked = {_ANYONE: list(batch)} | {
-        f"rewards.{name}": [
-            t for t in batch if t.scores[name].error or t.scores[name].value is not None
-        ]
-        for name in batch[0].scores
-    }
+    asked = {_ANYONE: list(batch)} | {f"rewards.{n}": _asked(n, batch) for n in batch[0].scores}
     for role, own in asked.items():
         drops = [next((d for d in t.dropped if role in (d.by, _ANYONE)), None) for t in own]
         if not own:
@@ -38,3 +33,13 @@ def count_drops(
                 "Mend that, and the same command resumes the run."
             )
     return after
+
+
+def failing(batch: Sequence[Trajectory]) -> dict[str, str]:
+    """The rewarders that gave no sample a score, each with a reason."""
+    errors = {name: [t.scores[name].error for t in _asked(name, batch)] for name in batch[0].scores}
+    return {f"rewards.{name}": str(own[0]) for name, own in errors.items() if own and all(own)}
+
+
+def _asked(name: str, batch: Sequence[Trajectory]) -> list[Trajectory]:
+    return [t for t in batch if t.scores[name].error or t.scores[name].value is not None]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 
@@ -33,6 +33,13 @@ class Best:
     initially_scored: float = 1.0
     lowest: float | None = None
     """Of any row in any evaluation. A dropped row counts as this, so dropping cannot win."""
+    earlier: list[int] = field(default_factory=list)
+    """Steps that were best before what is measured changed."""
+
+    @property
+    def kept(self) -> list[int]:
+        """The steps whose checkpoints stay."""
+        return self.earlier + ([] if self.step is None else [self.step])
 
     def compares_with(self, evaluation: Evaluation) -> bool:
         """Older checkpoints do not record the settings."""

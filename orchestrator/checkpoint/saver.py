@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import RunError
+from orchestrator.checkpoint.best import Best
 from orchestrator.checkpoint.store import Checkpoints
 from orchestrator.clients.trainer import TrainerClient
 from orchestrator.cluster.trainers import Rollback
@@ -40,7 +41,10 @@ class Saver:
     async def _commit(
         self, partial: Path, manifest: dict[str, Any], state: Mapping[str, Any]
     ) -> None:
-        step, best = manifest["step"], manifest["best"] and manifest["best"]["step"]
+        step, best = (
+            manifest["step"],
+            Best.from_json(manifest["best"]).kept if manifest["best"] else [],
+        )
         try:
             files: dict[str, str] = {}
             for name, trainer in self._trainers.items():

@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -110,9 +110,9 @@ class Checkpoints:
         _write(partial := path.with_suffix(".partial"), amended)
         partial.replace(path)
 
-    def prune(self, keep: int, best: int | None) -> None:
+    def prune(self, keep: int, best: Collection[int]) -> None:
         for step in self.steps()[:-keep]:
-            if step != best:
+            if step not in best:
                 # Renamed first, so that a kill cannot leave half a checkpoint under its name.
                 shutil.rmtree(self.folder(step).rename(self.path / f".partial-old-{step:06}"))
 

@@ -1,5 +1,6 @@
 """Carries a stage from step to step, through failures, resizes and requests to stop."""
 
+import asyncio
 import json
 import time
 
@@ -15,9 +16,12 @@ from orchestrator.run.recovery import Recovery
 from orchestrator.run.remote import Remote
 from orchestrator.run.resizing import resize
 from orchestrator.run.signals import Signals
-from orchestrator.stages.stage import Stage
+from orchestrator.stages.stage import Stage, StepResult
 from orchestrator.telemetry.folder import EXPORTED
 from orchestrator.telemetry.journal import Journal
+
+_UNTRAINED = ("generate", "score")
+"""The phases of a step before any update."""
 
 
 class Runner:
@@ -88,7 +92,8 @@ class Runner:
     async def _step(self, step: int) -> None:
         every, timeline = self._config.checkpoint.every, self._journal.timeline
         began = time.perf_counter()
-        result = await self._stage.step(step)
+        if (result := await self._unless_overdue(step)) is None:
+            return
         self._recovery.finished(step)
         try:
             due = every and step % every == 0
@@ -105,6 +110,18 @@ class Runner:
             self._journal.stepped(step, self._remote.metrics, result.samples)
         await self._recovery.saver.settle(wait=False)
 
+    async def _unless_overdue(self, step: int) -> StepResult | None:
+        """A step that holds up a stop is given up, as long as it has changed nothing."""
+        stepping = asyncio.create_task(self._stage.step(step))
+        try:
+            while not (await asyncio.wait([stepping], timeout=0.5))[0]:
+                if self._signals.overdue and self._journal.timeline.current_phase in _UNTRAINED:
+                    self._stage.abandon()
+                    return None
+            return stepping.result()
+        finally:
+            stepping.cancel()
+
     def _evaluation_is_due(self, step: int) -> bool:
         last = step == self._config.run.steps or self._stage.done
         return self._stage.evaluates and bool(last or step % self._config.eval.every == 0)
@@ -116,7 +133,7 @@ class Runner:
         if recovery.best and not recovery.best.compares_with(evaluation):
             changed = "the held-out rows, the rewarders or the sampling settings have changed"
             self._journal.warn(changed, f"{changed}, so the best step is chosen anew from here")
-            recovery.best = None
+            recovery.best = Best(evaluation.basis, earlier=recovery.best.kept)
         recovery.best = recovery.best or Best(evaluation.basis)
         return recovery.best.offer(step, evaluation)
 

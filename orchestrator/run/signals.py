@@ -1,4 +1,4 @@
-"""SIGINT, SIGTERM and SIGHUP: the first asks for a checkpoint and an exit, the second does not."""
+"""SIGINT, SIGTERM and SIGHUP: the first asks for a checkpoint and an exit, a second insists."""
 
 import os
 import signal
@@ -8,6 +8,8 @@ from contextlib import suppress
 from orchestrator.telemetry import terminal
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+GRACE = 15.0
+"""Seconds after a signal for which a step may go on sampling and scoring."""
 _ECHO = 1.0  # Seconds in which a further SIGTERM is part of the same request.
 
 
@@ -17,6 +19,11 @@ class Signals:
         self.patient = False
         """There is progress to save. Until then, one signal is enough."""
         self._received_at = 0.0
+
+    @property
+    def overdue(self) -> bool:
+        """Whoever sent the signal may not wait much longer."""
+        return bool(self.received) and time.monotonic() - self._received_at > GRACE
 
     def install(self) -> None:
         """Again after Ray starts, since it sets a handler of its own."""

@@ -9,7 +9,7 @@ from actors.types.trajectory import Trajectory
 from actors.types.transcript import Row
 from orchestrator.algorithm import kl, minibatches, seeds
 from orchestrator.algorithm.advantages import with_advantages
-from orchestrator.algorithm.drops import count_drops
+from orchestrator.algorithm.drops import count_drops, failing
 from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.checkpoint.best import Evaluation
 from orchestrator.clients.trainer import Trained
@@ -72,6 +72,8 @@ class PPO:
         with phase("score"):
             scored = await self._with_scores_and_values(step, sampled)
         scored, rewards = self.mix.reward(scored)
+        for role, reason in failing(scored).items():
+            self.journal.warn(role, f"{role} could score no sample of step {step}: {reason}")
         metrics = measure.of_samples(scored, rewards, algorithm)
         records = measure.records(scored, rewards, config.run.logged_samples)
         state = replace(self.last, drops=count_drops(self.last.drops, scored, config.run.steps))

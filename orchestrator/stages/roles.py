@@ -1,5 +1,6 @@
 """The clients of a PPO run."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from orchestrator.algorithm.rewards import RewardMix
@@ -20,7 +21,12 @@ class Roles(NamedTuple):
 
     @classmethod
     def of(
-        cls, config: TrainConfig, fleet: Fleet, fingerprint: str, max_prompt_tokens: int
+        cls,
+        config: TrainConfig,
+        fleet: Fleet,
+        fingerprint: str,
+        max_prompt_tokens: int,
+        warn: Callable[[str], None],
     ) -> Self:
         """Adds their worker groups to the fleet. `fingerprint` is of the policy's tokenizer."""
         algorithm, sampling, run = config.algorithm, config.rollout, config.run
@@ -35,7 +41,7 @@ class Roles(NamedTuple):
         elif algorithm.kl_coef:
             reference = SharedReferenceClient(policy)
         rewarders = {
-            name: RewarderClient(fleet, name, each, run.in_process)
+            name: RewarderClient(fleet, name, each, run.in_process, warn)
             for name, each in config.rewards.items()
         }
         if not algorithm.max_staleness:  # Otherwise the trainers need the GPU while engines work.

@@ -26,7 +26,7 @@ class Journal:
         """The last one that is finished."""
         self._config = config
         self._console = terminal.console()
-        self._bar = terminal.StepBar(self._console, config.run.steps)
+        self._bar = terminal.StepBar(self._console, config.run.steps, not config.run.in_process)
         self._health = Health(plain(config))
         self._workers: dict[str, list[dict[str, Any]]] = {}
         self._said: set[str] = set()

@@ -67,8 +67,10 @@ def last_words(text: str) -> None:
 class StepBar:
     """A progress bar on a terminal, and a line for each step anywhere else."""
 
-    def __init__(self, to: Console, steps: int) -> None:
+    def __init__(self, to: Console, steps: int, live: bool = True) -> None:
+        """A bar that is `live` would draw over a debugger's prompt."""
         self._console = to
+        self._live = live and to.is_terminal
         self._steps = steps
         self._progress = Progress(
             BarColumn(),
@@ -76,7 +78,7 @@ class StepBar:
             TextColumn("{task.description}", markup=False),
             TimeRemainingColumn(),
             console=to,
-            disable=not to.is_terminal,
+            disable=not self._live,
             refresh_per_second=1,
             speed_estimate_period=3600,
         )
@@ -94,7 +96,7 @@ class StepBar:
         shown = ((label, metrics.get(key)) for key, label in _HEADLINES.items())
         text = "  ".join(f"{label} {value:.3f}" for label, value in shown if value is not None)
         self._progress.update(self._task, completed=step, description=text)
-        if not self._console.is_terminal:
+        if not self._live:
             seconds = metrics["time/step"] or 0.0
             left = round(seconds * (self._steps - step))
             timing = f"{seconds:.1f} s, {left // 60}:{left % 60:02} left"

@@ -13,6 +13,7 @@ _END = b"\n]\n"
 
 class Timeline:
     def __init__(self, path: Path) -> None:
+        self.current_phase: str | None = None
         self._path = path
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._events: list[dict[str, Any]] = []
@@ -22,8 +23,12 @@ class Timeline:
     def phase(self, name: str) -> Iterator[None]:
         """One of the consecutive parts of a step."""
         began = time.perf_counter()
-        with self.span("step", name):
-            yield
+        self.current_phase = name
+        try:
+            with self.span("step", name):
+                yield
+        finally:
+            self.current_phase = None
         self._seconds[f"time/phase/{name}"] += time.perf_counter() - began
 
     @contextmanager

@@ -38,7 +38,7 @@ def test_a_run_does_not_start_over_when_every_checkpoint_is_damaged(checkpoints)
 
 
 def test_pruning_spares_the_newest_and_the_best(checkpoints):
-    checkpoints.prune(keep=1, best=1)
+    checkpoints.prune(keep=1, best=[1])
     assert sorted(path.name for path in checkpoints.path.iterdir()) == [
         "step-000001",
         "step-000003",

@@ -1,11 +1,13 @@
 """Whatever ends a run, finished steps are saved, and the same command goes on from there."""
 
+import asyncio
 import functools
 import itertools
 import json
 import os
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,9 +20,11 @@ from actors.roles.rollout import Rollout
 from actors.rollout.transformers_engine import TransformersEngine
 from actors.training import shards
 from orchestrator.checkpoint.best import Evaluation
+from orchestrator.clients.rewarder import RewarderClient
 from orchestrator.cluster.in_process import InProcessWorker
 from orchestrator.stages.ppo import PPO
 from tests.runs import PROMPTS, InProcess, assert_same, tiny_settings
+from tests.servers import RewardServer
 from tests.tiny import tiny_model
 
 # It fails once as many steps as the file `broken` says are finished, or on a held-out row.
@@ -202,7 +206,10 @@ def test_another_batch_size_of_sft_goes_on_from_the_next_row(tmp_path):
 def test_other_sampling_settings_start_the_choice_of_the_best_anew(tmp_path):
     run = Fragile(tmp_path).finish("run.steps=1")
     assert "chosen anew" not in run.finish("run.steps=2", "policy.lr=1e-4").output
-    assert "chosen anew" in run.finish("run.steps=3", "rollout.temperature=0.5").output
+    best = json.loads((run.dir / "checkpoints/step-000002/manifest.json").read_text())["best"]
+    run.finish("run.steps=3", "rollout.temperature=0.5", "checkpoint.keep=1")
+    assert "chosen anew" in run.output
+    assert run.saved() == [best["step"], 3]
 
 
 def test_a_finished_run_without_its_checkpoints_is_not_overwritten(tmp_path):
@@ -251,3 +258,31 @@ def test_an_engine_that_spins_and_ends_nothing_times_out(tmp_path, monkeypatch):
     monkeypatch.setattr("actors.roles.rollout.LONGEST_CALL", 0.01)
     run = Fragile(tmp_path).finish("rollout.timeout=0.1", status=1)
     assert "the engine ended no response in 0.1 s" in run.output
+
+
+def test_a_stand_in_score_does_not_hide_that_a_rewarder_fails_on_everything(tmp_path):
+    run = Fragile(tmp_path)
+    run.broken.write_text("1 train")
+    run.finish("rewards.letters.on_error=0", "run.steps=2")
+    assert "rewards.letters could score no sample of step 2: OSError" in run.output
+
+
+def test_a_wait_for_a_server_is_shown_and_does_not_hold_up_a_stop(tmp_path, monkeypatch):
+    genuine, calls = RewarderClient._call, itertools.count(1)
+
+    async def call(client, replica, items):
+        if next(calls) == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+            replica = SimpleNamespace(call=lambda method: asyncio.sleep(3600))
+        return await genuine(client, replica, items)
+
+    monkeypatch.setattr(RewarderClient, "_call", call)
+    monkeypatch.setattr("orchestrator.clients.rewarder.SLOW_CALL", 0.1)
+    monkeypatch.setattr("orchestrator.run.signals.GRACE", 3)
+    with RewardServer() as server:
+        rewards = {"letters": None, "remote": {"kind": "http", "url": f"{server.url}/score"}}
+        run = InProcess(tiny_settings(tmp_path, rewards=rewards)).finish(
+            status=128 + signal.SIGTERM
+        )
+    assert "rewards.remote has waited" in run.output
+    assert run.saved() == run.column("step")[-1:] == [2]

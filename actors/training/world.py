@@ -10,12 +10,12 @@ from actors.rendezvous import World, open_store
 
 
 def join(world: World, timeout: float) -> None:
-    if dist.is_initialized():
+    # Each worker sees only its own GPU, so it is local rank 0 wherever it runs.
+    os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK="0")
+    if dist.is_initialized():  # By another trainer or by vLLM, when roles share a process.
         return
     local = dist.HashStore
     store = open_store(world.address, timeout) if world.address else local()
-    # Each worker sees only its own GPU, so it is local rank 0 wherever it runs.
-    os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK="0")
     dist.init_process_group(
         "nccl" if default_device().type == "cuda" else "gloo",
         store=store,

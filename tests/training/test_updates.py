@@ -216,3 +216,10 @@ def test_a_response_too_long_for_the_critic_is_dropped_alone_or_fails_by_name():
     assert found.counts == {"critic": {"overflows": 1}}
     with pytest.raises(RunError, match=r"critic\.on_overflow=drop"):
         roles.build("critic", tiny_model(), max_length=40).values([long, short])
+
+
+def test_a_trainer_starts_in_a_process_group_that_another_library_made(monkeypatch):
+    first = roles.update(roles.build("policy", tiny_model()))
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+        monkeypatch.delenv(name)
+    assert roles.update(roles.build("policy", tiny_model())).sums == first.sums

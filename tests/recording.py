@@ -83,7 +83,8 @@ def results(run):
     """All that does not depend on the clock. A tensor is given by one random projection."""
 
     def timeless(line):
-        return {k: v for k, v in line.items() if not k.startswith("time/") and "seconds" not in k}
+        timed = ("time/", "speed/")
+        return {k: v for k, v in line.items() if not k.startswith(timed) and "seconds" not in k}
 
     def projection(tensor):
         direction = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))

@@ -1,30 +1,36 @@
-"""Attention over a packed row, one segment at a time, so that no row-sized mask ever exists.
+"""Attention over a packed row, without a row-sized mask.
+
+Where torch's variable-length kernel runs, a layer makes one call. Elsewhere it makes one for each
+segment.
 
 transformers lets us register a mask builder and an attention function. Inside `packed`, our "mask"
 is a `Plan`, which the model hands to each layer as it would a tensor, also when a layer is
 recomputed in the backward pass. Outside it, both functions are transformers' own SDPA ones.
 """
 
-import importlib.util
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from actors.models.layout import Packing
+from actors.models.ragged import upload
 
 _NAME = "parley_segments"
 _EXTRA_TERMS = ("s_aux", "softcap", "position_bias")
 """What attention by segment leaves out. On the probe's few tokens, that may not show."""
-_HAS_FLASH = importlib.util.find_spec("flash_attn") is not None
-_packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
+_planner: ContextVar[Callable[..., "Plan"] | None] = ContextVar("planner", default=None)
 
 
 def install(backbone: Any) -> str | None:
@@ -42,12 +48,23 @@ def install(backbone: Any) -> str | None:
 
 
 @contextmanager
-def packed(packing: Packing) -> Iterator[None]:
-    token = _packing.set(packing)
+def packed(packing: Packing, checkpointed: bool) -> Iterator[None]:
+    token = _planner.set(partial(Plan, packing, checkpointed))
     try:
         yield
     finally:
-        _packing.reset(token)
+        _planner.reset(token)
+
+
+class Offsets(NamedTuple):
+    """A packing, as the variable-length kernel takes it."""
+
+    key_rows: Tensor
+    """For each segment in turn, where in the row its prompt's keys lie, and then its own."""
+    queries: Tensor
+    keys: Tensor
+    most_queries: int
+    most_keys: int
 
 
 @dataclass(eq=False)
@@ -55,6 +72,8 @@ class Plan:
     """What attends to what, for the layers of one kind in one forward pass."""
 
     packing: Packing
+    checkpointed: bool
+    """The layers keep nothing for the backward pass, and run again in it."""
     allows: Callable[..., Tensor]
     """The model's own rule: (batch, head, query position, key position) -> bool."""
     window: int | None
@@ -73,25 +92,43 @@ class Plan:
         return self._masks[queries, keys, like.device]
 
     @cached_property
-    def ragged(self) -> tuple[Tensor, Tensor, Tensor, int]:
-        """For flash attention: each segment's keys in turn, query and key offsets, the longest."""
+    def offsets(self) -> Offsets:
         segments, device = self.packing.segments, self.packing.ids.device
-        own = [torch.arange(segment.start, segment.start + segment.length) for segment in segments]
-        keys = [
-            rows if segment.prompt is None else torch.cat([own[segment.prompt], rows])
+        own = [np.arange(segment.start, segment.start + segment.length) for segment in segments]
+        seen = [
+            rows if segment.prompt is None else np.concatenate([own[segment.prompt], rows])
             for segment, rows in zip(segments, own, strict=True)
         ]
-        query_offsets, key_offsets = (
-            torch.tensor([0, *map(len, parts)]).cumsum(0).to(device, torch.int32)
-            for parts in (own, keys)
+        queries, keys = ([len(rows) for rows in parts] for parts in (own, seen))
+        return Offsets(
+            upload(np.concatenate(seen), device),
+            upload(np.cumsum([0, *queries]), device, torch.int32),
+            upload(np.cumsum([0, *keys]), device, torch.int32),
+            max(queries),
+            max(keys),
         )
-        return torch.cat(keys).to(device), query_offsets, key_offsets, max(map(len, keys))
+
+    @contextmanager
+    def copies(self, *makers: Callable[[], Tensor]) -> Iterator[list[Tensor]]:
+        """What the makers give. The backward pass calls them again, so that no copy is kept."""
+        made = [make() for make in makers]
+        by_id = dict(zip(map(id, made), makers, strict=True))
+
+        def pack(tensor: Tensor) -> Any:
+            return by_id.get(id(tensor)) or tensor.detach()
+
+        def unpack(kept: Any) -> Any:
+            return kept if isinstance(kept, Tensor) else kept()
+
+        # Checkpointing has hooks of its own, which these would displace.
+        with nullcontext() if self.checkpointed else saved_tensors_hooks(pack, unpack):
+            yield made
 
 
 def _build_mask(**arguments: Any) -> Any:
-    if (packing := _packing.get()) is None:
+    if (planner := _planner.get()) is None:
         return AttentionMaskInterface()["sdpa"](**arguments)
-    return Plan(packing, arguments["mask_function"], arguments.get("local_size"))
+    return planner(arguments["mask_function"], arguments.get("local_size"))
 
 
 def _attend(
@@ -102,17 +139,42 @@ def _attend(
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     if terms := [name for name in _EXTRA_TERMS if options.get(name) is not None]:
         raise TypeError(f"attention is also given {terms[0]}")
-    flash = (
-        _HAS_FLASH
-        and query.is_cuda
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-        and query.dtype == key.dtype == value.dtype != torch.float32
-        and query.shape[-1] == value.shape[-1] <= 256
-        and plan.window == options.get("sliding_window")
+    if torch.is_autocast_enabled(kind := query.device.type):  # RoPE leaves its results in fp32.
+        query, key, value = (s.to(torch.get_autocast_dtype(kind)) for s in (query, key, value))
+    at_once = (
+        plan.window == options.get("sliding_window")  # And so not attention in chunks.
+        and query.shape[-1] % 8 == 0
+        and can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True))
     )
-    attend = _with_flash if flash else _by_segment
     query, key, value = (states.transpose(1, 2) for states in (query, key, value))
+    attend = _at_once if at_once else _by_segment
     return attend(plan, query, key, value, options.get("scaling")), None
+
+
+def _at_once(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    offsets = plan.offsets
+    rows, query_offsets, key_offsets = (tensor.to(query.device) for tensor in offsets[:3])
+
+    def for_each_segment(states: Tensor) -> Tensor:
+        states = states.squeeze(0)
+        return states.index_select(0, rows) if len(rows) > len(states) else states
+
+    with plan.copies(partial(for_each_segment, key), partial(for_each_segment, value)) as (k, v):
+        # The kernel aligns its mask to the last key, which is what a shared prompt needs.
+        output = varlen_attn(
+            query.squeeze(0),
+            k,
+            v,
+            query_offsets,
+            key_offsets,
+            offsets.most_queries,
+            offsets.most_keys,
+            scale=scale,
+            window_size=(plan.window - 1 if plan.window else -1, 0),
+            enable_gqa=True,
+        )
+    assert isinstance(output, Tensor)
+    return output[None]
 
 
 def _by_segment(
@@ -125,36 +187,17 @@ def _by_segment(
     # One split has one backward copy. A slice for each segment would have one for each.
     lengths = [segment.length for segment in segments]
     queries, keys, values = (states.split(lengths, 1) for states in (query, key, value))
+
+    def seen_by(index: int, parts: tuple[Tensor, ...]) -> Tensor:
+        prompt, own = segments[index].prompt, parts[index]
+        return (own if prompt is None else torch.cat([parts[prompt], own], 1)).transpose(1, 2)
+
     outputs = []
-    for segment, q, k, v in zip(segments, queries, keys, values, strict=True):
-        if segment.prompt is not None:
-            k, v = (
-                torch.cat([keys[segment.prompt], k], 1),
-                torch.cat([values[segment.prompt], v], 1),
+    for index, q in enumerate(queries):
+        with plan.copies(partial(seen_by, index, keys), partial(seen_by, index, values)) as (k, v):
+            mask = plan.mask(q.shape[1], k.shape[2], q)
+            output = scaled_dot_product_attention(
+                q.transpose(1, 2), k, v, mask, is_causal=mask is None, scale=scale
             )
-        mask = plan.mask(q.shape[1], k.shape[1], q)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, 1)
-
-
-def _with_flash(
-    plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None
-) -> Tensor:
-    *tensors, longest = plan.ragged
-    rows, query_offsets, key_offsets = (torch.as_tensor(t, device=query.device) for t in tensors)
-    if len(rows) > key.shape[1]:
-        key, value = key.index_select(1, rows), value.index_select(1, rows)
-    # Flash attention aligns its causal mask to the last key, which is what a shared prompt needs.
-    output: Tensor = importlib.import_module("flash_attn").flash_attn_varlen_func(
-        *(states.squeeze(0) for states in (query, key, value)),
-        query_offsets,
-        key_offsets,
-        longest,
-        longest,
-        softmax_scale=scale,
-        causal=True,
-        window_size=(plan.window - 1, 0) if plan.window else (-1, -1),
-    )
-    return output[None]

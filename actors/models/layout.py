@@ -8,11 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.models.batching import by_prompt
+from actors.models.batching import SHORTEST_SHARED_PROMPT, by_prompt
+from actors.models.ragged import upload
 from actors.types.transcript import Ints, Tokens
-
-_SHORTEST_SHARED_PROMPT = 4
-"""A shorter prompt saves less than it costs to copy its keys for every sample."""
 
 
 def needed_ids(sequence: Tokens) -> Ints:
@@ -27,8 +25,8 @@ def pad(rows: Sequence[Ints], pad_id: int, device: torch.device) -> dict[str, Te
     ids = np.full(mask.shape, pad_id)
     ids[mask] = np.concatenate(rows)
     return {
-        "input_ids": torch.as_tensor(ids, dtype=torch.long, device=device),
-        "attention_mask": torch.as_tensor(mask, dtype=torch.long, device=device),
+        "input_ids": upload(ids, device, torch.long),
+        "attention_mask": upload(mask, device, torch.long),
     }
 
 
@@ -51,16 +49,22 @@ class Packing:
     """[1, tokens]"""
     positions: Tensor
     """[1, tokens] Each token's position in its own sequence."""
-    reads: Tensor
+    reads: Ints
     """[reads] Where in the row each read of each sequence lies."""
     lengths: Tensor
-    """[1, tokens] The whole length of each token's sequence; of the first one that shares it."""
+    """[1, tokens] The whole length of each token's sequence; of the longest one that shares it."""
 
     @property
     def inputs(self) -> dict[str, Tensor]:
         # Without a mask, transformers would infer a packing of its own.
         mask = torch.ones_like(self.ids)
         return {"input_ids": self.ids, "position_ids": self.positions, "attention_mask": mask}
+
+    @property
+    def spans(self) -> list[range]:
+        """The positions that each segment covers."""
+        before = [0 if s.prompt is None else self.segments[s.prompt].length for s in self.segments]
+        return [range(at, at + s.length) for at, s in zip(before, self.segments, strict=True)]
 
     @classmethod
     def of(cls, sequences: Sequence[Tokens], share_prompts: bool, device: torch.device) -> Self:
@@ -79,17 +83,19 @@ class Packing:
             return start
 
         for group in by_prompt(sequences):
-            shared = min(min(sequences[i].prompt_length, len(needed[i])) for i in group)
-            if not share_prompts or len(group) == 1 or shared < _SHORTEST_SHARED_PROMPT:
+            longest = max(group, key=lambda i: len(needed[i]))
+            shared = min(sequences[longest].prompt_length, len(needed[longest]))
+            if not share_prompts or len(group) == 1 or shared < SHORTEST_SHARED_PROMPT:
                 shared = 0
             prompt = len(segments) if shared else None
-            prompt_start = append(group[0], 0, shared, None)
+            prompt_start = append(longest, 0, shared, None)
             for i in group:
                 start, at = append(i, shared, None, prompt), sequences[i].reads
                 reads[i] = np.where(at < shared, prompt_start + at, start + at - shared)
 
-        ids_row, positions_row, lengths_row, reads_row = (
-            torch.as_tensor(np.concatenate(parts), dtype=torch.long, device=device)
-            for parts in (ids, positions, lengths, [reads[i] for i in range(len(sequences))])
+        ids_row, positions_row, lengths_row = (
+            upload(np.concatenate(parts)[None], device, torch.long)
+            for parts in (ids, positions, lengths)
         )
-        return cls(segments, ids_row[None], positions_row[None], reads_row, lengths_row[None])
+        every_read = np.concatenate([reads[i] for i in range(len(sequences))])
+        return cls(segments, ids_row, positions_row, every_read, lengths_row)

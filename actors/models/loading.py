@@ -21,7 +21,7 @@ from actors.models.backbone import text_model
 from actors.models.calibration import measure_head
 from actors.models.heads import SavedHead, SavedWeights, label_index
 from actors.models.logprobs import TokenHead
-from actors.models.modules import HeadModel, LanguageModel, head_names, head_of
+from actors.models.modules import Fp32Linear, HeadModel, LanguageModel, head_names, head_of
 from actors.models.scoring import PooledScoreModel, ScoreModel
 from actors.models.weights import read_model
 
@@ -134,6 +134,8 @@ def load_score_model(
             # Pairwise training cannot see a bias, and transformers' classifiers could not load one.
             lacking -= _set_linear_head(role, pretrained, saved, keep_bias=not new_head)
             _freeze_towers(pretrained, head_of(pretrained))
+        elif not own_code:
+            _end_in_fp32(head_of(pretrained), outputs)
         # A masked language model's checkpoint also lacks the pooler that its classifier reads.
         names = head_names(pretrained)
         head = {
@@ -222,10 +224,17 @@ def _set_linear_head(
     state = {"weight": weight}
     if bias is not None and keep_bias:
         state["bias"] = bias.flatten()
-    filled = nn.Linear(width, len(weight), "bias" in state, layer.weight.device, dtype)
+    filled = Fp32Linear(width, len(weight), "bias" in state, layer.weight.device, dtype)
     filled.load_state_dict(state)
     setattr(pretrained, name, filled)
     return {f"{name}.weight", f"{name}.bias"}
+
+
+def _end_in_fp32(head: nn.Module, outputs: int) -> None:
+    """For an encoder's head, whose last layer gives the scores."""
+    *_, last = head.modules()
+    if type(last) is nn.Linear and last.out_features == outputs:
+        last.__class__ = Fp32Linear
 
 
 def _freeze_towers(pretrained: Any, head: nn.Module) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 CHUNK = {"cpu": 2**26, "cuda": 2**28}
-"""Logits that exist at once."""
+"""Logits that exist at once. They are in fp32, whatever the weights are in."""
 BLOCK = {"cpu": 2**19, "cuda": 2**25}
-"""Logits that go through the softmax at once, in fp32. On a CPU they stay in the cache."""
+"""Logits that go through the softmax at once. On a CPU they stay in the cache."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,12 @@ class TokenHead(nn.Module):
 
     def forward(self, hidden: Tensor, targets: Tensor, entropy_grad: bool) -> tuple[Tensor, Tensor]:
         """[reads, width], [reads] -> log-probs of the targets and entropies, [reads] in fp32."""
-        hidden, targets = hidden.to(self.weight), targets.to(self.weight.device)
+        weight: Tensor = self.weight
+        if torch.is_autocast_enabled(weight.device.type):  # It leaves products with `out` alone.
+            weight = weight.to(torch.get_autocast_dtype(weight.device.type))
+        hidden, targets = hidden.to(weight), targets.to(weight.device)
         logprobs, entropies = _LogProbs.apply(  # type: ignore[no-untyped-call]
-            hidden, self.weight, self.bias, targets, self.vocab_size, self.squash
+            hidden, weight, self.bias, targets, self.vocab_size, self.squash
         )
         return logprobs, entropies if entropy_grad else entropies.detach()
 
@@ -67,9 +70,16 @@ def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor
     """Logits of the rows that the tokenizer has. The others get no probability at all."""
     out = buffer[: len(hidden)]
     size = out.shape[1]
-    if bias is None:
-        return torch.mm(hidden, weight[:size].T, out=out)
-    return torch.addmm(bias[:size], hidden, weight[:size].T, out=out)
+    if hidden.is_cuda and hidden.dtype != out.dtype:
+        torch.mm(hidden, weight[:size].T, out_dtype=out.dtype, out=out)
+    else:
+        torch.mm(hidden.float(), weight[:size].float().T, out=out)
+    return out if bias is None else out.add_(bias[:size])
+
+
+def _buffer(hidden: Tensor, chunks: list[slice], size: int) -> Tensor:
+    rows = max((chunk.stop - chunk.start for chunk in chunks), default=0)
+    return hidden.new_empty(rows, size, dtype=torch.float32)
 
 
 class _LogProbs(torch.autograd.Function):
@@ -92,7 +102,7 @@ class _LogProbs(torch.autograd.Function):
         chunks = _slices(slice(0, count), CHUNK, size, hidden.device)
         # The short chunk goes first, so that the one that is kept is a full one.
         chunks.reverse()
-        buffer = hidden.new_empty(chunks[-1].stop if chunks else 0, size)
+        buffer = _buffer(hidden, chunks, size)
         logprobs, entropies = (hidden.new_empty(count, dtype=torch.float32) for _ in range(2))
         for chunk in chunks:
             for rows, logits in _blocks(chunk, _project(hidden[chunk], weight, bias, buffer)):
@@ -109,7 +119,7 @@ class _LogProbs(torch.autograd.Function):
         hidden, weight, bias, targets, entropies = ctx.saved_tensors
         size, squash, chunks = ctx.size, ctx.squash, ctx.chunks[::-1]
         kept, ctx.buffer = ctx.buffer, None
-        buffer = hidden.new_empty(chunks[0].stop if chunks else 0, size) if kept is None else kept
+        buffer = _buffer(hidden, chunks, size) if kept is None else kept
         if d_logprobs is None:
             d_logprobs = torch.zeros_like(entropies)
         d_hidden = torch.empty_like(hidden)
@@ -130,9 +140,10 @@ class _LogProbs(torch.autograd.Function):
                 gradient = squashed.softmax(-1).mul_(factor)
                 gradient.scatter_add_(1, targets[rows, None], upstream)
                 torch.mul(gradient, squash.slope(squashed), out=block)
-            torch.mm(logits, weight[:size], out=d_hidden[chunk])
+            d_logits = logits.to(hidden.dtype)
+            torch.mm(d_logits, weight[:size], out=d_hidden[chunk])
             if d_weight is not None:
-                d_weight[:size].addmm_(logits.T, hidden[chunk], beta=min(index, 1))
+                d_weight[:size].addmm_(d_logits.T, hidden[chunk], beta=min(index, 1))
             if d_bias is not None:
                 d_bias[:size] += logits.sum(0)
         if d_weight is not None:

@@ -18,10 +18,13 @@ from actors.config import ModelConfig
 from actors.hub.source import ModelSource, fixed_rope_length
 from actors.models import attention, last_layer, lora, rope
 from actors.models.backbone import text_model
+from actors.models.batching import micro_batches
+from actors.models.flops import FlopMeter
 from actors.models.layout import Packing, needed_ids, pad
 from actors.models.logprobs import TokenHead
 from actors.models.placement import resolve_dtype
 from actors.models.probing import Layout, carried_state, choose_layout, longest_packed_row
+from actors.models.ragged import upload
 from actors.types.transcript import Tokens
 
 Forward = Callable[[Sequence[Tokens]], Any]
@@ -35,6 +38,8 @@ _SLOWER = {
 
 class RoleModel(nn.Module):
     """A Hugging Face model, and the way in which a micro-batch goes through it."""
+
+    _reads_logits = False
 
     def __init__(self, pretrained: Any, source: ModelSource, config: ModelConfig) -> None:
         super().__init__()
@@ -53,6 +58,9 @@ class RoleModel(nn.Module):
         self._longest_row = longest_packed_row(self.backbone.config)
         self._budget = config.micro_batch_tokens
         self._seen: list[Tensor] | None = None
+        self.meter = FlopMeter(pretrained, resolve_dtype(config.dtype), getattr(config, "gpus", 1))
+        # A backward pass costs one forward pass for the inputs, and one for weights that train.
+        self._backward_cost = 1 if getattr(config, "lora", None) else 2
 
     @property
     def backbone(self) -> Any:
@@ -107,31 +115,54 @@ class RoleModel(nn.Module):
             )
         return notes
 
+    def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
+        """Indices of the sequences, for forward passes that each keep to the role's budget."""
+        longest = max((len(sequence.ids) for sequence in sequences), default=0)
+        shares = self._shares_prompts(longest) and self._longest_row == math.inf
+        return micro_batches(sequences, self._budget, shares)
+
     def hidden_states(self, sequences: Sequence[Tokens]) -> Tensor:
         """[reads, width] The backbone's output at every read, in order."""
         lengths = [len(sequence.ids) for sequence in sequences]
-        stretched = max(lengths) > (self.fixed_rope_length or math.inf)
         with ExitStack() as contexts:
             if self.layout_name == "padded" or sum(lengths) > self._longest_row:
-                inputs = pad([needed_ids(s) for s in sequences], self._pad_id, self._device)
+                rows = [needed_ids(sequence) for sequence in sequences]
+                inputs = pad(rows, self._pad_id, self._device)
                 width = inputs["input_ids"].shape[1]
-                flat = np.concatenate([s.reads + row * width for row, s in enumerate(sequences)])
-                reads = torch.as_tensor(flat, dtype=torch.long)
-                own_lengths = torch.tensor(lengths)[:, None].expand(-1, width)
+                reads = np.concatenate([s.reads + row * width for row, s in enumerate(sequences)])
+                own_lengths = upload(np.array(lengths), self._device)[:, None].expand(-1, width)
+                spans = [range(len(row)) for row in rows]
             else:
-                share = self.layout_name == "shared" and not stretched
-                packing = Packing.of(sequences, share, self._device)
+                packing = Packing.of(sequences, self._shares_prompts(max(lengths)), self._device)
                 reads, own_lengths = packing.reads, packing.lengths
-                inputs = packing.inputs
-                contexts.enter_context(attention.packed(packing))
+                inputs, spans = packing.inputs, packing.spans
+                checkpointed = self.backbone.is_gradient_checkpointing
+                contexts.enter_context(attention.packed(packing, checkpointed))
                 contexts.enter_context(last_layer.only_at(self.backbone, reads))
-            if stretched:
+            if self._stretches(max(lengths)):
                 contexts.enter_context(rope.by_sequence(self.backbone, own_lengths))
             states = self.backbone(**inputs, use_cache=False)[0]
-        hidden: Tensor = states.flatten(0, 1).index_select(0, reads.to(states.device))
-        if self._seen is not None:
-            self._seen.append(hidden)
+        at = upload(reads, states.device, torch.long)
+        hidden: Tensor = states.flatten(0, 1).index_select(0, at)
+        self._account(hidden, spans)
         return hidden
+
+    def _account(self, output: Tensor, spans: Sequence[range]) -> None:
+        """Show a forward pass to the probe, or count it and any backward pass that follows."""
+        if self._seen is not None:
+            self._seen.append(output)
+            return
+        meter, flops = self.meter, self.meter.forward(spans, len(output) * self._reads_logits)
+        meter.add(flops, tokens=sum(map(len, spans)))
+        if output.requires_grad:
+            backward = self._backward_cost * flops
+            output.register_hook(lambda _: meter.add(backward))
+
+    def _stretches(self, longest: int) -> bool:
+        return longest > (self.fixed_rope_length or math.inf)
+
+    def _shares_prompts(self, longest: int) -> bool:
+        return self.layout_name == "shared" and not self._stretches(longest)
 
     @property
     def _device(self) -> torch.device:
@@ -166,6 +197,8 @@ class RoleModel(nn.Module):
 class LanguageModel(RoleModel):
     """A policy, a reference, or a model in supervised training."""
 
+    _reads_logits = True
+
     def __init__(
         self,
         pretrained: Any,
@@ -187,7 +220,7 @@ class LanguageModel(RoleModel):
             hidden = hidden * self._hidden_factor
         targets = np.concatenate([sequence.ids[sequence.reads + 1] for sequence in sequences])
         logprobs, entropies = self.token_head(
-            hidden, torch.as_tensor(targets, dtype=torch.long), entropy_grad
+            hidden, upload(targets, hidden.device, torch.long), entropy_grad
         )
         return logprobs, entropies
 
@@ -200,6 +233,15 @@ class LanguageModel(RoleModel):
     @property
     def _vocab_size(self) -> int:
         return self.token_head.vocab_size
+
+
+class Fp32Linear(nn.Linear):
+    """A head's last layer. In bf16, a score near 10 could only move in steps of 0.06."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.float()
+        with torch.autocast(input.device.type, enabled=False):
+            return nn.functional.linear(input.float(), self.weight.float(), bias)
 
 
 class HeadModel(RoleModel):
@@ -220,7 +262,7 @@ class HeadModel(RoleModel):
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """[reads]"""
         values: Tensor = self.head(self.hidden_states(sequences))
-        return values.float().squeeze(-1)
+        return values.squeeze(-1)
 
 
 def head_names(classifier: Any) -> list[str]:

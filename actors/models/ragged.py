@@ -1,16 +1,24 @@
 """Between one array for each sample and one flat tensor for a micro-batch."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from actors.types.transcript import Floats
 
 
+def upload(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A plain copy to a GPU would wait for all the work that is queued there."""
+    tensor = torch.as_tensor(array, dtype=dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 def flat(arrays: Iterable[Floats | None], like: Tensor) -> Tensor:
-    return torch.from_numpy(np.concatenate(list(arrays))).to(like.device)
+    return upload(np.concatenate(list(arrays)), like.device)
 
 
 def spread(numbers: Sequence[float], lengths: Sequence[int], like: Tensor) -> Tensor:
@@ -18,5 +26,23 @@ def spread(numbers: Sequence[float], lengths: Sequence[int], like: Tensor) -> Te
     return flat([np.repeat(np.array(numbers, np.float32), lengths)], like)
 
 
-def split(tensor: Tensor, lengths: Sequence[int]) -> list[Floats]:
-    return np.split(tensor.detach().float().cpu().numpy(), np.cumsum(lengths)[:-1])
+class Outputs:
+    """What micro-batches gave. It stays on the device, so that none waits for the one before."""
+
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
+        self._lengths: dict[int, int] = {}
+
+    def add(self, indices: Sequence[int], lengths: Sequence[int], output: Tensor) -> None:
+        """`output` holds `lengths` numbers for each of the samples at `indices`, in turn."""
+        self._tensors.append(output.detach())
+        self._lengths.update(zip(indices, lengths, strict=True))
+
+    def fetch(self) -> list[Floats]:
+        """By index. This waits for the device."""
+        if not self._tensors:
+            return []
+        numbers = torch.cat(self._tensors).float().cpu().numpy()
+        parts = np.split(numbers, np.cumsum(list(self._lengths.values()))[:-1])
+        found = dict(zip(self._lengths, parts, strict=True))
+        return [found[index] for index in range(len(found))]

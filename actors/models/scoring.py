@@ -99,8 +99,7 @@ class PooledScoreModel(ScoreModel):
     def _logits(self, sequences: Sequence[Tokens]) -> Tensor:
         batches = [[s] for s in sequences] if self.layout_name == "separate" else [sequences]
         logits = torch.cat([self._pooled(batch) for batch in batches])
-        if self._seen is not None:
-            self._seen.append(logits)
+        self._account(logits, [range(len(sequence.ids)) for sequence in sequences])
         return logits
 
     def _pooled(self, batch: Sequence[Tokens]) -> Tensor:

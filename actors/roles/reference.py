@@ -7,10 +7,9 @@ import torch
 from actors.bridge import Floats, ReferenceCodec, Tokens, Transcript, Vocabulary
 from actors.bridge.crossing import cross
 from actors.config import ReferenceConfig
-from actors.models.batching import micro_batches
 from actors.models.loading import load_language_model
 from actors.models.offloading import Offloadable
-from actors.models.ragged import split
+from actors.models.ragged import Outputs
 from actors.progress import report_progress
 from actors.types.trajectory import Dropped, ReferenceLogprobs
 
@@ -26,6 +25,7 @@ class Reference(Offloadable):
             "reference", config, vocab_size=vocabulary.size, temperature=temperature
         )
         self.model.probe(self.model)
+        self.meter = self.model.meter
 
     def notes(self) -> list[str]:
         notes: list[str] = self.model.notes()
@@ -36,14 +36,13 @@ class Reference(Offloadable):
 
     @torch.no_grad()
     def _infer(self, sequences: Sequence[Tokens]) -> list[Floats]:
-        outputs: dict[int, Floats] = {}
-        for indices in micro_batches(sequences, self.config.micro_batch_tokens):
+        outputs = Outputs()
+        for indices in self.model.micro_batches(sequences):
             batch = [sequences[index] for index in indices]
             logprobs, _ = self.model(batch)
-            reads = [len(tokens.reads) for tokens in batch]
-            outputs.update(zip(indices, split(logprobs, reads), strict=True))
+            outputs.add(indices, [len(tokens.reads) for tokens in batch], logprobs)
             report_progress()
-        return [outputs[index] for index in range(len(sequences))]
+        return outputs.fetch()
 
 
 def reference_logprobs(

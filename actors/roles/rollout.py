@@ -8,6 +8,10 @@ import numpy as np
 from actors.bridge import PolicyCodec, Vocabulary
 from actors.config import PolicyConfig, RolloutConfig
 from actors.errors import RunError
+from actors.hub.source import ModelSource
+from actors.models.classes import empty_model, language_class
+from actors.models.flops import FlopMeter
+from actors.models.placement import resolve_dtype
 from actors.rollout.engine import Generation, InferenceEngine, engine_name
 from actors.types.trajectory import Request, Trajectory
 from actors.weight_sync.channel_info import ChannelInfo
@@ -30,6 +34,7 @@ class Rollout:
         # Its oldest response gains a token at almost every step, however slow the steps are.
         self._most_steps, self._timeout = 4 * longest, config.timeout
         self._idle_steps, self._idle_since = 0, time.monotonic()
+        self.meter = _meter(config, policy)
         self._engine_name = engine_name(config)
         self.engine: InferenceEngine
         if self._engine_name == "vllm":
@@ -63,6 +68,7 @@ class Rollout:
             if request.row is not row:  # The requests of a group come side by side.
                 row = request.row
                 prompt = self.codec.encode_prompt(row.prompt, self._max_prompt_tokens, row.tools)
+                self.meter.add(self.meter.forward([range(len(prompt.ids) - 1)]))
             limit = min(request.limit or most, most)
             self.engine.add(Generation(request, prompt, limit, self.codec.stop_watcher()))
         began, ended = time.monotonic(), list[Generation]()
@@ -86,6 +92,8 @@ class Rollout:
             "seconds": time.perf_counter() - began,
         }
         logprobs = np.array(generation.logprobs, np.float32)
+        read = range(len(prompt.ids) - 1, len(prompt.ids) - 1 + len(logprobs))
+        self.meter.add(self.meter.forward([read], logits=len(read)), tokens=len(read))
         versions = np.full(len(logprobs), version, np.int32)
         return Trajectory(request.key, transcript, logprobs, versions, {"policy": counts})
 
@@ -95,3 +103,9 @@ class Rollout:
 
     def wake(self) -> None:
         self.engine.wake()
+
+
+def _meter(config: RolloutConfig, policy: PolicyConfig) -> FlopMeter:
+    source = ModelSource.resolve("policy", policy)
+    shapes = empty_model(language_class(source), source)
+    return FlopMeter(shapes, resolve_dtype(policy.dtype), config.tensor_parallel)

@@ -92,8 +92,9 @@ class RewardModelTrainer(SupervisedTrainer[Pair, tuple[float, float]]):
     def update(self, batch: Sequence[Weighted[Pair]], lr_scale: float) -> Update:
         def loss(indices: list[int], scores: Tensor) -> dict[str, Tensor]:
             chosen, rejected = scores[::2], scores[1::2]
-            weights = scores.new_tensor([batch[index].weight for index in indices])
-            margins = scores.new_tensor([batch[index].example.margin or 0 for index in indices])
+            items, once = [batch[index] for index in indices], [1] * len(indices)
+            weights = spread([item.weight for item in items], once, scores)
+            margins = spread([item.example.margin or 0 for item in items], once, scores)
             return {
                 "loss": (weights * preference_loss(chosen, rejected, margins)).sum(),
                 "accuracy": (weights * (chosen > rejected)).sum(),

@@ -35,10 +35,12 @@ def runs_here(config: TrainerConfig) -> bool:
     return not wants_fp16 or bool(deepspeed.get_accelerator().is_fp16_supported())
 
 
-def deepspeed_config(config: TrainerConfig) -> dict[str, Any]:
+def deepspeed_config(config: TrainerConfig, ranks: int = 1) -> dict[str, Any]:
     dtype = resolve_dtype(config.dtype)
     # The default bucket holds 500M elements, whatever the model.
     zero: dict[str, Any] = {"stage": config.zero_stage, "reduce_bucket_size": 2**25}
+    if config.zero_stage == 2:  # Stage 3 overlaps by default, and stage 1 must not.
+        zero["overlap_comm"] = ranks > 1 and torch.cuda.is_available()
     if config.offload != "none":
         zero["offload_optimizer"] = {"device": "cpu"}
     if config.offload == "parameters":
@@ -57,6 +59,9 @@ def deepspeed_config(config: TrainerConfig) -> dict[str, Any]:
         settings["bf16"] = {"enabled": True, "check_grad_overflow": True}
     elif dtype == torch.float16:
         settings["fp16"] = {"enabled": True, "initial_scale_power": 12}
+    # At stage 1 this would bring in another optimizer, whose shards are laid out otherwise.
+    if config.zero_stage >= 2 and dtype != torch.float32:
+        settings["data_types"] = {"grad_accum_dtype": "fp32"}
     return _merged(settings, config.deepspeed)
 
 
@@ -93,7 +98,7 @@ class TrainingEngine:
         self._stage = config.zero_stage
         self._scales_loss = resolve_dtype(config.dtype) == torch.float16
         self._offloader = Offloader()
-        settings = deepspeed_config(config)
+        settings = deepspeed_config(config, world.size)
         deepspeed.init_distributed(dist.get_backend())
         if self._stage == 3:
             # Shards one weight at a time, so the whole model never has to fit on a device.

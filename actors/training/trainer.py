@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from actors.bridge import Floats, Tokens
 from actors.config import TrainerConfig
 from actors.errors import InputError, RunError
-from actors.models.batching import micro_batches
 from actors.models.placement import resolve_dtype
-from actors.models.ragged import split
+from actors.models.ragged import Outputs
 from actors.progress import report_progress
 from actors.rendezvous import World
 from actors.training import shards
@@ -44,6 +43,7 @@ class Trainer:
         self.role = role
         self.model = model
         self.config = config
+        self.meter = model.meter
         self.updates = 0
         """Optimizer steps since it started or loaded a checkpoint."""
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -74,23 +74,22 @@ class Trainer:
         passes = list(self._lockstep([[tokens] for tokens in sequences]))
         # ZeRO 3 counts on a backward pass for every forward pass that could have one.
         keep = will_train and len(passes) == 1 and self.config.zero_stage < 3
-        outputs: dict[int, Floats] = {}
-        self._kept = {}
+        outputs, self._kept = Outputs(), {}
         with torch.set_grad_enabled(keep):
             for indices, batch in passes:
                 output = self.engine(batch)
                 if keep:
                     self._kept = {_content(batch): output}
-                reads = [len(tokens.reads) for tokens in batch]
-                outputs.update(zip(indices, split(_first(output), reads), strict=False))
-        return [outputs[index] for index in range(len(sequences))]
+                if indices:
+                    outputs.add(indices, [len(tokens.reads) for tokens in batch], _first(output))
+        return outputs.fetch()
 
     def optimize(
         self, examples: Sequence[Sequence[Tokens]], loss: Loss, lr_scale: float, **options: Any
     ) -> Update:
         """One optimizer step, by gradient accumulation. An example is not split over passes."""
-        sums: defaultdict[str, float] = defaultdict(float)
-        outputs: dict[int, Floats] = {}
+        parts: defaultdict[str, list[Tensor]] = defaultdict(list)
+        outputs = Outputs()
         for indices, batch in self._lockstep(examples):
             output = self._kept.get(_content(batch)) if self._kept else None
             self._kept = {}
@@ -102,9 +101,9 @@ class Trainer:
             terms = loss(indices, output)
             self.engine.backward(terms["loss"])
             for name, term in terms.items():
-                sums[name] += term.item()
+                parts[name].append(term.detach())
             reads = [sum(len(tokens.reads) for tokens in examples[index]) for index in indices]
-            outputs.update(zip(indices, split(_first(output), reads), strict=True))
+            outputs.add(indices, reads, _first(output))
         try:
             grad_norm = self.engine.step(lr_scale)
         except NonFiniteGradient:
@@ -113,14 +112,15 @@ class Trainer:
                 f"Lower {self.role}.lr, or clip the rewards."
             ) from None
         self.updates += 1
-        return Update(dict(sums), grad_norm, [outputs[index] for index in range(len(examples))])
+        sums = {name: sum(torch.stack(terms).tolist()) for name, terms in parts.items()}
+        return Update(sums, grad_norm, outputs.fetch())
 
     def _lockstep(
         self, examples: Sequence[Sequence[Tokens]]
     ) -> Iterator[tuple[list[int], list[Tokens]]]:
         """Micro-batches as (example indices, their sequences), equally many on all ranks."""
         stand_ins = [example[0] if len(example) == 1 else _joined(example) for example in examples]
-        plan = micro_batches(stand_ins, self.config.micro_batch_tokens)
+        plan = self.model.micro_batches(stand_ins)
         count = self.engine.most(len(plan))
         for indices in plan + [[]] * (count - len(plan)):
             yield indices, [tokens for index in indices for tokens in examples[index]] or _FILLER

@@ -12,6 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from actors.config import WorkersConfig
 from actors.errors import RunError
 from actors.rendezvous import World
+from actors.work import Work
 from orchestrator.cluster.device_lock import DeviceLock
 from orchestrator.cluster.tasks import together
 from orchestrator.cluster.worker import Cluster, Process, Worker, WorkerLost
@@ -39,7 +40,7 @@ class Events(Protocol):
 class Timer(Protocol):
     def span(self, track: str, name: str) -> AbstractContextManager[None]: ...
 
-    def worked(self, role: str, seconds: float) -> None: ...
+    def worked(self, role: str, by_worker: Sequence[Work]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -92,11 +93,11 @@ class WorkerGroup(Generic[R]):
         async with self._device.held_by(self):
             timer = self._site.timer
             for worker in self.workers:
-                worker.busy = 0.0
+                worker.work = Work()
             with timer.span(self.name, activity):
                 yield
             if activity != "sync":  # That is waiting for each other, and has a phase of its own.
-                timer.worked(self.name, max((w.busy for w in self.workers), default=0))
+                timer.worked(self.name, [worker.work for worker in self.workers])
 
     def stop(self) -> None:
         while self.workers:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from actors.rendezvous import Address, serve_store
+from actors.work import Meter, Work
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -27,10 +28,12 @@ class Host(Generic[R]):
             gc.enable()
         return list(getattr(self.role, "notes", list)())
 
-    def timed(self, method: Callable[[R], T]) -> tuple[T, float]:
-        """The result, and the seconds that it took."""
+    def timed(self, method: Callable[[R], T]) -> tuple[T, Work]:
+        """The result, and what it took."""
         began = time.perf_counter()
-        return method(self.role), time.perf_counter() - began
+        result, work = method(self.role), Work(time.perf_counter() - began)
+        meter = getattr(self.role, "meter", None)
+        return result, work + meter.take() if isinstance(meter, Meter) else work
 
     def hook(self, name: str) -> None:
         """Call `sleep`, `wake` or `close`. A role need not have them."""

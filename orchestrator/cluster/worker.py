@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from actors.errors import RunError
+from actors.work import Work
 from orchestrator.cluster.host import Host
 from orchestrator.plan.placement import Colocation
 
@@ -47,8 +48,8 @@ class Worker(ABC, Generic[R]):
         """Its role is loaded, and it has not failed since."""
         self.loss: WorkerLost | None = None
         """How it failed."""
-        self.busy = 0.0
-        """Seconds spent in its role's methods."""
+        self.work = Work()
+        """Done in its role's methods."""
 
     async def call(
         self, method: Callable[[R], T], at_least: float = 0, concurrent: bool = False
@@ -57,8 +58,8 @@ class Worker(ABC, Generic[R]):
 
         A `concurrent` call waits for one on another worker, so the two have to run at once.
         """
-        result, seconds = await self.ask(lambda host: host.timed(method), at_least, concurrent)
-        self.busy += seconds
+        result, work = await self.ask(lambda host: host.timed(method), at_least, concurrent)
+        self.work += work
         return result
 
     @abstractmethod

@@ -3,10 +3,13 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from typing import Any
+
+from actors.work import Work
 
 _END = b"\n]\n"
 
@@ -16,6 +19,7 @@ class Timeline:
         self.current_phase: str | None = None
         self._path = path
         self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._work: defaultdict[str, Work] = defaultdict(Work)
         self._events: list[dict[str, Any]] = []
         self._tracks: dict[str, int] = {}
 
@@ -42,17 +46,28 @@ class Timeline:
         finally:
             self._add(track, ph="X", name=name, ts=began, dur=time.time_ns() // 1000 - began)
 
-    def worked(self, role: str, seconds: float) -> None:
-        self._seconds[f"time/role/{role}"] += seconds
+    def worked(self, role: str, by_worker: Sequence[Work]) -> None:
+        """One turn. It lasts as long as the slowest worker's part."""
+        if by_worker:
+            self._work[role] += Work(
+                max(work.seconds for work in by_worker),
+                sum(work.tokens for work in by_worker),
+                fmean(work.ideal_seconds for work in by_worker),
+            )
 
     def drain(self) -> dict[str, float]:
         """The sums since the last call. The trace on disk is whole JSON again afterwards."""
         if self._events:
             self._write(",\n".join(map(json.dumps, self._events)).encode())
-        seconds = dict(self._seconds)
-        self._seconds.clear()
-        self._events.clear()
-        return seconds
+        metrics = dict(self._seconds)
+        for role, work in self._work.items():
+            metrics[f"time/role/{role}"] = work.seconds
+            if work.tokens:
+                metrics[f"speed/{role}/tokens_per_second"] = work.tokens / work.seconds
+                metrics[f"speed/{role}/mfu"] = work.ideal_seconds / work.seconds
+        for sums in (self._seconds, self._work, self._events):
+            sums.clear()
+        return metrics
 
     def _add(self, track: str, **event: Any) -> None:
         self._events.append({"pid": 1, "tid": self._tracks[track], **event})

@@ -1,12 +1,8 @@
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 from actors.config import FrozenConfig, TrainerConfig
-from actors.models import attention
-from actors.models.batching import micro_batches
 from actors.models.layout import Packing
 from actors.models.loading import load_language_model, load_score_model, load_value_model
 from tests.models import plain
@@ -133,12 +129,9 @@ def test_a_shared_prompt_is_laid_out_once():
     assert packing.reads.tolist() == [5, 6, 7, 5, 8]
 
 
-def test_flash_attention_is_given_each_samples_prompt_and_own_keys():
-    packing = Packing.of([tokens([1, 2, 3, 4], [5, 6, 7]), tokens([1, 2, 3, 4], [8, 9])], True, CPU)
-    rows, query_offsets, key_offsets, longest = attention.Plan(packing, None, None).ragged
-    assert rows.tolist() == [0, 1, 2, 3, 0, 1, 2, 3, 4, 5, 0, 1, 2, 3, 6]
-    assert (query_offsets.tolist(), key_offsets.tolist()) == ([0, 4, 6, 7], [0, 4, 10, 15])
-    assert longest == 6
+def test_a_sample_that_is_not_read_does_not_stop_the_others_from_sharing():
+    samples = [tokens(PROMPT, [1], reads=[]), tokens(PROMPT, [2, 3]), tokens(PROMPT, [4, 5])]
+    assert Packing.of(samples, True, CPU).ids.tolist() == [[*PROMPT, 2, 4]]
 
 
 @pytest.mark.gpu
@@ -147,17 +140,3 @@ def test_packing_on_a_gpu_agrees_with_the_plain_model():
     ours = probed(load_language_model("reference", FrozenConfig(model=folder), vocab_size=200))
     assert ours.layout_name == "shared"
     close(ours(BATCH)[0].cpu(), plain.logprobs(plain.language_model(folder), size=200)[0], 0.05)
-
-
-@given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 30)), max_size=20), st.integers(1, 90))
-def test_micro_batches_keep_the_budget_and_use_each_sequence_once(shapes, budget):
-    sequences = [tokens([prompt] * prompt, [9] * length) for prompt, length in shapes]
-    batches = micro_batches(sequences, budget)
-    assert sorted(index for batch in batches for index in batch) == list(range(len(shapes)))
-    for batch in batches:
-        assert len(batch) == 1 or sum(len(sequences[i].ids) for i in batch) <= budget
-
-
-def test_samples_of_one_prompt_share_a_micro_batch():
-    sequences = [tokens([prompt] * 3, [9, 9]) for prompt in (1, 2, 1, 2)]
-    assert micro_batches(sequences, 15) == [[0, 2], [1, 3]]

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from actors.errors import InputError
+from actors.work import Work
 from orchestrator.config.schema import SftConfig
 from orchestrator.run import sizes
 from orchestrator.telemetry.folder import RunFolder
@@ -42,7 +43,7 @@ def test_the_trace_is_whole_json_after_every_step_and_across_a_resume(tmp_path):
     for count in (1, 2):
         timeline = Timeline(tmp_path / "trace.json")
         with timeline.phase("train"):
-            timeline.worked("policy", 1.5)
+            timeline.worked("policy", [Work(1.5)])
         assert timeline.drain()["time/role/policy"] == 1.5
         events = json.loads((tmp_path / "trace.json").read_text())
         assert [event["name"] for event in events if event["ph"] == "X"] == ["train"] * count

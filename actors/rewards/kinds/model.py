@@ -52,6 +52,7 @@ class ModelRewarder(Rewarder, Offloadable):
         self.codec = codec(Vocabulary.load(role, config), config)
         self.model = load_score_model(role, config, label=config.label)
         self.model.probe(self.model)
+        self.meter = self.model.meter
 
     @classmethod
     def check(
@@ -96,12 +97,12 @@ class ModelRewarder(Rewarder, Offloadable):
     def _forward(self, sequences: list[Tokens]) -> list[float]:
         import torch
 
-        from actors.models.batching import micro_batches
+        from actors.models.ragged import Outputs
 
-        values: dict[int, float] = {}
+        outputs = Outputs()
         with torch.inference_mode():
-            for batch in micro_batches(sequences, self.config.micro_batch_tokens):
-                outputs = self.model([sequences[i] for i in batch]).float() - self.model.offset
-                values.update(zip(batch, outputs.tolist(), strict=True))
+            for batch in self.model.micro_batches(sequences):
+                scores = self.model([sequences[i] for i in batch]) - self.model.offset
+                outputs.add(batch, [1] * len(batch), scores)
                 self.report_progress()
-        return [values[i] for i in range(len(sequences))]
+            return [score.item() for score in outputs.fetch()]

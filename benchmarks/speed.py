@@ -1,4 +1,4 @@
-"""Parley against TRL 1.12, in turn, on the same work. The first step of each is a warm-up."""
+"""Parley against TRL, in turn, on the same work. The first step of each is a warm-up."""
 
 import argparse
 import itertools
@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,12 +14,14 @@ from typing import Any
 import torch
 import transformers
 
+from actors.models.flops import matrix_rate
 from benchmarks.watch import peak_memory
 from orchestrator.config.loader import load
 from orchestrator.config.schema import TrainConfig
 from orchestrator.data import load_prompts
 
-WORKLOADS = ("distinct", "grouped", "long")
+WORKLOADS = {"distinct": "1.12.0", "grouped": "1.12.0", "long": "1.12.0", "grpo": "1.20.0"}
+"""Each with its release of TRL. Those after 1.12 have no PPO."""
 
 
 def main() -> None:
@@ -31,33 +32,22 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--trl", type=Path, default=Path("build/trl"), help="installed if absent")
+    parser.add_argument("--trl", type=Path, default=Path("build/trl"), help="where to install")
     parser.add_argument("--without-trl", action="store_true")
     args = parser.parse_args()
-    if not args.without_trl and not args.trl.exists():
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
-        subprocess.run([*pip, str(args.trl), "trl==1.12.0"], check=True)
+    for release in {WORKLOADS[workload] for workload in args.workloads}:
+        if not args.without_trl and not (args.trl / release).exists():
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
+            subprocess.run([*pip, str(args.trl / release), f"trl=={release}"], check=True)
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    rate = matrix_rate()
+    rate = matrix_rate(torch.float32, 8192 if torch.cuda.is_available() else 2048, tries=15)
     print(f"matrix rate: {rate / 1e9:.0f} GFLOP/s in fp32")
     with tempfile.TemporaryDirectory() as scratch:
         sizes = save_reward_model(args.model, Path(scratch, "reward"))
         for workload in args.workloads:
             compare(workload, args, Path(scratch, workload), sizes, rate)
-
-
-def matrix_rate() -> float:
-    """The best of many products of a transformer layer's shape, in FLOP a second."""
-    device, n = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
-    a, b, out = (torch.randn(n, n, device=device) for _ in range(3))
-    seconds = []
-    for _ in range(15):
-        began = time.perf_counter()
-        torch.mm(a, b, out=out)[0, 0].item()
-        seconds.append(time.perf_counter() - began)
-    return 2 * n**3 / min(seconds)
 
 
 def save_reward_model(name: str, folder: Path) -> tuple[int, int]:
@@ -86,8 +76,9 @@ def compare(
         "run.steps": args.steps,
         "data.train": folder / "prompts.jsonl",
         "policy.model": args.model,
-        "rewards.random.model": reward,
     }
+    if ppo := config.algorithm.advantage == "gae":
+        settings["rewards.random.model"] = reward
     overrides = [*(f"{key}={value}" for key, value in settings.items()), *args.overrides]
     memory = run(folder, "parley", "train", f"bench/{workload}", *overrides)
     steps = list(map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines()))[1:]
@@ -103,8 +94,9 @@ def compare(
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     responses = typical("response/length") * len(prompts) * data.samples_per_prompt
     tokens = sum(map(len, tokenizer(prompts)["input_ids"])) + responses
-    # Layers: four passes forward, and two forward and back. Output matrix: two, and one.
-    needed = 20 * sizes[0] * tokens + 10 * sizes[1] * responses
+    # Two passes forward, and one forward and back. PPO's critic and reward model double that,
+    # but for the output matrix.
+    needed = (20 if ppo else 10) * sizes[0] * tokens + 10 * sizes[1] * responses
     seconds = typical("time/step")
     outside = median(
         step["time/step"] - sum(v for key, v in step.items() if key.startswith("time/role/"))
@@ -121,6 +113,7 @@ def compare(
     show("Parley", seconds, memory)
     for label in ("phase", "role"):
         print(f"    by {label}:", *(f"{k} {v:.2f}" for k, v in listed(f"time/{label}/").items()))
+    print("    MFU:", *(f"{k[:-4]} {v:.0%}" for k, v in listed("speed/").items() if "/mfu" in k))
     print(f"    Ray, driver and sync {outside / seconds:.1%}, bridge {bridge / seconds:.2%}")
     print(
         f"    largest log-prob gap {max(step['rollout/logprob_gap'] for step in steps):.1e}",
@@ -131,10 +124,10 @@ def compare(
 
     work: dict[str, Any] = {"model": args.model, "reward": reward, "steps": args.steps}
     work |= {key: getattr(config.rollout, key) for key in ("max_new_tokens", "ignore_eos")}
-    (folder / "work.json").write_text(
-        json.dumps(work | {"prompts": prompts * data.samples_per_prompt})
-    )
-    memory = run(folder, "benchmarks.trl_step", str(folder), PYTHONPATH=str(args.trl))
+    work |= {"ppo": ppo, "kl_coef": config.algorithm.kl_coef, "samples": data.samples_per_prompt}
+    (folder / "work.json").write_text(json.dumps(work | {"prompts": prompts}))
+    trl = args.trl / WORKLOADS[workload]
+    memory = run(folder, "benchmarks.trl_step", str(folder), PYTHONPATH=str(trl))
     theirs = median(json.loads((folder / "laps.json").read_text())[1:])
     show("TRL", theirs, memory)
     print(f"  Parley is {theirs / seconds:.2f} times as fast", flush=True)

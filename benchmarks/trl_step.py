@@ -1,4 +1,4 @@
-"""One workload on TRL's PPO trainer. benchmarks/speed.py runs this, with TRL 1.12 on the path."""
+"""One workload on TRL. benchmarks/speed.py runs this, with the right release of TRL on the path."""
 
 import json
 import sys
@@ -14,7 +14,6 @@ from transformers import (
     AutoTokenizer,
     TrainerCallback,
 )
-from trl.experimental.ppo import PPOConfig, PPOTrainer
 
 MICRO_BATCH = 8
 
@@ -32,28 +31,21 @@ class Stopwatch(TrainerCallback):
         self.path.write_text(json.dumps(self.laps))
 
 
-def main(folder: Path) -> None:
-    work = json.loads((folder / "work.json").read_text())
+def ppo(work: dict[str, Any], common: dict[str, Any]) -> Any:
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+
     tokenizer = AutoTokenizer.from_pretrained(work["model"], padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    prompts = Dataset.from_dict({"input_ids": tokenizer(work["prompts"])["input_ids"]})
-    micro_batch = min(MICRO_BATCH, len(prompts))
+    ids = tokenizer(work["prompts"] * work["samples"])["input_ids"]
+    prompts = Dataset.from_dict({"input_ids": ids})
     settings = PPOConfig(
-        output_dir=str(folder / "trl"),
         total_episodes=len(prompts) * work["steps"],
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=len(prompts) // micro_batch,
         num_ppo_epochs=1,
         num_mini_batches=1,
         num_sample_generations=0,
         response_length=work["max_new_tokens"],
         stop_token=None if work["ignore_eos"] else "eos",
-        temperature=1.0,
-        gradient_checkpointing=False,
-        bf16=False,
-        use_cpu=not torch.cuda.is_available(),
-        save_strategy="no",
-        report_to="none",
+        **common,
     )
     writers = {
         role: AutoModelForCausalLM.from_pretrained(work["model"], dtype=torch.float32)
@@ -65,15 +57,53 @@ def main(folder: Path) -> None:
         )
         for role in ("reward_model", "value_model")
     }
-    PPOTrainer(
+    return PPOTrainer(
         args=settings,
         processing_class=tokenizer,
         train_dataset=prompts,
         eval_dataset=prompts,
-        callbacks=[Stopwatch(folder / "laps.json")],
         **writers,
         **scorers,
-    ).train()
+    )
+
+
+def grpo(work: dict[str, Any], common: dict[str, Any]) -> Any:
+    from trl import GRPOConfig, GRPOTrainer
+
+    def characters(completions: list[str], **_: Any) -> list[float]:
+        return list(map(float, map(len, completions)))
+
+    settings = GRPOConfig(
+        max_steps=work["steps"],
+        num_generations=work["samples"],
+        max_completion_length=work["max_new_tokens"],
+        generation_kwargs={"min_new_tokens": work["max_new_tokens"] * work["ignore_eos"]},
+        beta=work["kl_coef"],
+        disable_dropout=True,
+        **common,
+    )
+    prompts = Dataset.from_dict({"prompt": work["prompts"]})
+    return GRPOTrainer(work["model"], characters, settings, prompts)
+
+
+def main(folder: Path) -> None:
+    work = json.loads((folder / "work.json").read_text())
+    sequences = len(work["prompts"]) * work["samples"]
+    micro_batch = min(MICRO_BATCH, sequences)
+    common = {
+        "output_dir": str(folder / "trl"),
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": sequences // micro_batch,
+        "temperature": 1.0,
+        "gradient_checkpointing": False,
+        "bf16": False,
+        "use_cpu": not torch.cuda.is_available(),
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    trainer = (ppo if work["ppo"] else grpo)(work, common)
+    trainer.add_callback(Stopwatch(folder / "laps.json"))
+    trainer.train()
 
 
 if __name__ == "__main__":

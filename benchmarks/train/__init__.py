@@ -1,0 +1,1 @@
+"""The policy's update on random weights, beside a plain transformers and DeepSpeed loop."""

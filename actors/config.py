@@ -223,6 +223,10 @@ class RolloutConfig(WorkersConfig):
     """Go on after an end-of-text token."""
     micro_batch_tokens: int = bounded(16384, at_least=1)
     """Token budget of one forward pass of an engine."""
+    memory_share: float | None = bounded(None, above=0, at_most=1)
+    """Share of a GPU's memory that vLLM takes. Null: from the memory plan."""
+    max_sequences: int | None = bounded(None, at_least=1)
+    """Sequences that an engine runs at once. Null: from the memory plan."""
     tensor_parallel: int = bounded(1, at_least=1)
     """GPUs, on one node, that each vLLM engine spans."""
     bucket_mb: float = bounded(64.0, above=0)

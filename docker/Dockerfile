@@ -1,4 +1,5 @@
-# One image serves as head, worker and client. From the repository's root:
+# One image serves as head, worker and client. Do not mix the two in a cluster: their Pythons
+# differ, which Ray refuses. From the repository's root:
 #   docker build -f docker/Dockerfile --target cuda -t parley:cuda .
 #   docker build -f docker/Dockerfile --target cpu -t parley:cpu .
 

@@ -2,7 +2,7 @@
 #   export RAY_AUTH_TOKEN=$(openssl rand -hex 32)
 #   docker compose -f docker/compose.yaml up --build --detach
 #   parley submit sentiment run.dir=/shared/runs/sentiment --address http://127.0.0.1:8265
-# `--profile gpu` adds a worker that has all of the machine's GPUs.
+# For GPUs, see compose.gpu.yaml.
 name: parley
 
 x-node: &node
@@ -14,12 +14,6 @@ x-node: &node
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?export a random token first}
     HF_TOKEN: # Passed on if it is set. Add your rewarders' secrets in the same way.
   volumes: ["shared:/shared"]
-
-x-worker: &worker
-  <<: *node
-  command: ray start --block --address=head:6379
-  depends_on:
-    head: {condition: service_healthy}
 
 services:
   head:
@@ -35,20 +29,12 @@ services:
       retries: 12
 
   worker:
-    <<: *worker
+    <<: *node
+    command: ray start --block --address=head:6379
+    depends_on:
+      head: {condition: service_healthy}
     pull_policy: never # The head's build makes the image.
     deploy: {replicas: 2}
-
-  gpu-worker:
-    <<: *worker
-    profiles: [gpu]
-    image: parley:cuda
-    build: {context: .., dockerfile: docker/Dockerfile, target: cuda}
-    shm_size: 16gb
-    deploy:
-      resources:
-        reservations:
-          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
 
 volumes:
   shared:

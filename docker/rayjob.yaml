@@ -1,16 +1,7 @@
 # One run on a cluster of its own, for KubeRay 1.6 or later:
-#   kubectl apply -f docker/rayjob.yaml
-# First push the CUDA image and name it below, and give the claim a storage class that many nodes
-# can mount. Applying the job again resumes the run, because its folder is on that volume.
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: parley-shared
-spec:
-  accessModes: [ReadWriteMany]
-  resources:
-    requests: {storage: 100Gi}
----
+#   kubectl apply -f docker/volume.yaml -f docker/rayjob.yaml
+# First push the CUDA image and name it below. Deleting the job and applying it again resumes the
+# run, because its folder is on that volume.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -22,6 +13,7 @@ spec:
   backoffLimit: 2 # After the head is lost, a new cluster resumes from the last checkpoint.
   rayClusterSpec:
     rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true # Workers are added, up to maxReplicas, as roles wait for room.
     # KubeRay keeps a random token in a Secret, and gives it to every container.
     authOptions: {mode: token}
     headGroupSpec:

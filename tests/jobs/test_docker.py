@@ -23,7 +23,9 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
 TARGETS = dict(re.findall(r"^FROM \S+ AS (\w+)\n(.*?)(?=^FROM |\Z)", DOCKERFILE, re.M | re.S))
 SERVICES = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
-CLAIM, RAYJOB = yaml.safe_load_all((ROOT / "docker/rayjob.yaml").read_text())
+ON_GPUS = yaml.safe_load((ROOT / "docker/compose.gpu.yaml").read_text())["services"]
+CLAIM = yaml.safe_load((ROOT / "docker/volume.yaml").read_text())
+RAYJOB = yaml.safe_load((ROOT / "docker/rayjob.yaml").read_text())
 DOCS = (ROOT / "docs/cluster.md").read_text()
 
 
@@ -68,8 +70,22 @@ def test_the_composed_nodes_find_each_other_and_demand_a_token():
         assert parse(service["command"]).get("address") == (
             None if name == "head" else f"head:{port}"
         )
-        assert service["image"].removeprefix("parley:") in TARGETS
         assert service["environment"]["RAY_AUTH_TOKEN"].startswith("${RAY_AUTH_TOKEN:?")
+
+
+@pytest.mark.parametrize(("changes", "target"), [({}, "cpu"), (ON_GPUS, "cuda")])
+def test_all_composed_nodes_run_the_one_image_that_the_head_builds(changes, target):
+    services = {name: SERVICES[name] | changes.get(name, {}) for name in SERVICES | changes}
+    assert services["head"]["build"]["target"] == target
+    assert {service["image"] for service in services.values()} == {f"parley:{target}"}
+
+
+def test_the_rayjob_can_grow_and_deleting_it_leaves_the_runs():
+    assert (RAYJOB["kind"], CLAIM["kind"]) == ("RayJob", "PersistentVolumeClaim")
+    cluster = RAYJOB["spec"]["rayClusterSpec"]
+    assert cluster["enableInTreeAutoscaling"]
+    assert all(group["maxReplicas"] > group["replicas"] for group in cluster["workerGroupSpecs"])
+    assert "run.wait_for_nodes=" in RAYJOB["spec"]["entrypoint"]
 
 
 def test_the_rayjob_runs_a_valid_config_in_a_folder_that_every_pod_mounts():

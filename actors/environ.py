@@ -4,6 +4,9 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+GIVEN_GPUS = "PARLEY_GIVEN_GPUS"
+"""How many GPUs the cluster gave this worker."""
+
 
 @contextlib.contextmanager
 def temporarily(**variables: str) -> Iterator[None]:

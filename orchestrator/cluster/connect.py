@@ -28,11 +28,15 @@ worker_environment: dict[str, str] = {}
 """What each worker sets first."""
 
 
+def embeds(address: str | None) -> bool:
+    return address is None and job_id() is None
+
+
 @contextlib.contextmanager
 def connect(address: str | None, **resources: Any) -> Iterator[None]:
     """`resources` are those that an embedded cluster declares, if not the machine's own."""
     os.environ.update(_ALWAYS)
-    if address is None and job_id() is None:
+    if embeds(address):
         with _embedded(resources):
             yield
         return

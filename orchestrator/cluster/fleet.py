@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from actors.config import WorkersConfig
+from actors.config import RolloutConfig, WorkersConfig
 from actors.errors import InputError, RunError
 from orchestrator.cluster.device_lock import DeviceLock
 from orchestrator.cluster.group import Build, Site, WorkerGroup
@@ -71,10 +71,17 @@ class Fleet:
 
     async def start(self) -> None:
         await self.cluster.reserve(self.sizes)
+        last = list(filter(self._needs_quiet, self.groups.values()))
         try:
-            await together(group.start() for group in self.groups.values())
+            await together(group.start() for group in self.groups.values() if group not in last)
+            await together(group.start() for group in last)
         except WorkerLost as loss:
             raise RunError(f"while loading, {self.groups[loss.role].give_up(loss, 1)}") from None
+
+    def _needs_quiet(self, group: WorkerGroup[Any]) -> bool:
+        """vLLM sizes its cache by how a GPU's free memory changes, whoever changes it."""
+        gpus = colocation_of(group.name, self.cluster.colocations).needs[group.name].gpus
+        return isinstance(group.config, RolloutConfig) and gpus > 0 and (gpus < 1 or group.offloads)
 
     async def close(self) -> None:
         """Let roles release what they hold. The run is saved, so a failure costs nothing."""

@@ -7,7 +7,7 @@ dies, Ray moves its groups to another by itself.
 import asyncio
 import math
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 import ray
@@ -18,7 +18,6 @@ from actors.errors import InputError, RunError
 from orchestrator.cluster.ray_worker import RayWorker
 from orchestrator.plan import placement as plan
 
-_AUTOSCALING_WAIT = 600.0
 _SETTLING = 3.0  # Seconds in which Ray learns that resources were given back.
 _PLACING = 20.0  # Seconds in which Ray makes a reservation for which there is room.
 _MOVING = 90.0  # Seconds in which Ray notices a dead node and moves its groups.
@@ -29,12 +28,26 @@ T = TypeVar("T")
 
 class RayCluster:
     def __init__(self, roles: Mapping[str, WorkersConfig], wait_for_nodes: float | None) -> None:
-        node_types = _autoscaler_node_types()
-        has_gpus = any("GPU" in each for each in (ray.cluster_resources(), *node_types))
+        has_gpus = "GPU" in ray.cluster_resources()
         self.colocations = plan.colocations(roles, has_gpus)
         self._slots: dict[str, list[Any]] = {colocation.name: [] for colocation in self.colocations}
-        usual_wait = _AUTOSCALING_WAIT if node_types else 0.0
-        self._wait = usual_wait if wait_for_nodes is None else wait_for_nodes
+        self._wait = wait_for_nodes or 0.0
+        # Ray does not tell whether a cluster autoscales, or which nodes it could add.
+        self._on_cpus_for_now = [
+            name
+            for name, each in roles.items()
+            if plan.Need.of(each, has_gpus) != plan.Need.of(each, True)
+        ]
+
+    def warn_of_cpus(self, warn: Callable[[str, str], None]) -> None:
+        """For a cluster that other nodes may join."""
+        if self._on_cpus_for_now:
+            warn(
+                "no GPU node",
+                "no node of the cluster has a GPU now, so these roles run on CPUs: "
+                f"{', '.join(self._on_cpus_for_now)}. If it adds GPU nodes on demand, set gpus for "
+                "each, and run.wait_for_nodes. If CPUs are meant, set gpus=0",
+            )
 
     def run(self, driver: Coroutine[Any, Any, T]) -> T:
         return asyncio.run(driver)
@@ -51,7 +64,8 @@ class RayCluster:
                 break
             await asyncio.sleep(0.5)
         if targets is None and not self._wait:
-            raise InputError(plan.shortfall(wanted, nodes))
+            shortfall = plan.shortfall(wanted, nodes)
+            raise InputError(f"{shortfall} If the cluster autoscales, set run.wait_for_nodes.")
         groups = [
             ray.util.placement_group(
                 [colocation.slot],
@@ -108,19 +122,10 @@ async def _placed(groups: list[Any], seconds: float) -> bool:
     return True
 
 
-# Ray has no public call for either of these two.
-
-
 def _nodes() -> list[plan.Node]:
-    free = ray._private.state.available_resources_per_node()
+    free = ray._private.state.available_resources_per_node()  # Ray has no public call for it.
     return [
         plan.Node(node["NodeID"], node["Labels"], free.get(node["NodeID"], {}))
         for node in ray.nodes()
         if node["Alive"]
     ]
-
-
-def _autoscaler_node_types() -> list[dict[str, float]]:
-    config = ray._private.state.state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    return [dict(group.resources) for group in groups if group.max_count]

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from actors.environ import GIVEN_GPUS
 from orchestrator.cluster.connect import worker_environment
 from orchestrator.cluster.host import Host
 from orchestrator.cluster.ray_actor import Actor, Crash
@@ -30,6 +31,7 @@ _LIBRARIES = {
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # After a dump, torch ends a worker that could go on.
 }
 
 
@@ -45,6 +47,7 @@ class RayWorker(Worker[R]):
     async def prepare(self, log: Path, on_cpu: bool) -> None:
         environment = _LIBRARIES | worker_environment
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
+        environment[GIVEN_GPUS] = str(len(self.gpus))
         preparing = self._actor.prepare.remote(environment, log, on_cpu)
         self.process, self._progress_file = await self._answer(preparing, _STARTING)
 

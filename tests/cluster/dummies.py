@@ -13,6 +13,8 @@ class Doubler:
         if not loads:
             raise ValueError("no such layer")
         self.config = config
+        time.sleep(float(getattr(config, "revision", None) or 0))  # It is slow to load.
+        self.loaded = time.monotonic()
 
     def double(self, numbers):
         return [(2 * number, os.getpid()) for number in numbers]

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from actors.config import PolicyConfig, ReferenceConfig, RolloutConfig
+from actors.environ import GIVEN_GPUS
 from actors.errors import InputError, RunError
 from actors.types.trajectory import Key, Request
 from orchestrator.clients.queue import RoleQueue, by_key
@@ -206,6 +207,15 @@ async def test_roles_that_share_a_gpu_take_turns_and_make_room(tmp_path):
         *("b sleep", "a wake", "a begin", "a end", "a begin", "a end"),
         *("a sleep", "b wake", "b begin", "b end"),
     ]
+
+
+@pytest.mark.parametrize("sharing", [{"gpus": 0.5}, {"group": "all"}])
+async def test_an_engine_on_a_shared_gpu_loads_after_the_other_roles(tmp_path, sharing):
+    slow = ReferenceConfig(**sharing, revision="1")
+    async with started(tmp_path, rollout=RolloutConfig(**sharing), reference=slow) as fleet:
+        (engine,), (other,) = (group.workers for group in fleet.groups.values())
+        assert await engine.call(lambda own: own.loaded) > await other.call(lambda own: own.loaded)
+        assert await engine.call(lambda _: os.environ[GIVEN_GPUS]) == "1"
 
 
 async def test_a_worker_that_dies_on_waking_is_replaced(tmp_path):

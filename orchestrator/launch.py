@@ -11,7 +11,7 @@ from orchestrator.check.preflight import Preflight
 from orchestrator.checkpoint.cursor import keep_rows_per_step
 from orchestrator.checkpoint.store import Checkpoint, Checkpoints
 from orchestrator.clients.supervised import reward_model_client, sft_client
-from orchestrator.cluster.connect import connect
+from orchestrator.cluster.connect import connect, embeds
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.group import Site
 from orchestrator.cluster.in_process import InProcessCluster
@@ -55,7 +55,7 @@ def launch(config: JobConfig) -> int | None:
         with journal.opened():
             for warning in preflight.warnings:
                 journal.warn(warning, warning)
-            with _cluster(config) as cluster:
+            with _cluster(config, journal) as cluster:
                 signals.install()
                 retries, keep = config.run.max_retries, config.checkpoint.keep
                 site = Site(cluster, journal, journal.timeline, journal.logs, folder.mark, retries)
@@ -69,7 +69,7 @@ def launch(config: JobConfig) -> int | None:
 
 
 @contextmanager
-def _cluster(config: JobConfig) -> Iterator[Cluster]:
+def _cluster(config: JobConfig, journal: Journal) -> Iterator[Cluster]:
     if config.run.in_process:
         yield InProcessCluster(config.roles())
         return
@@ -77,7 +77,10 @@ def _cluster(config: JobConfig) -> Iterator[Cluster]:
         # It imports Ray, which has to wait until `connect` has prepared its settings.
         from orchestrator.cluster.ray_cluster import RayCluster
 
-        yield RayCluster(config.roles(), config.run.wait_for_nodes)
+        cluster = RayCluster(config.roles(), config.run.wait_for_nodes)
+        if not embeds(config.run.address):
+            cluster.warn_of_cpus(journal.warn)
+        yield cluster
 
 
 def _stage(preflight: Preflight, fleet: Fleet, journal: Journal) -> Stage:

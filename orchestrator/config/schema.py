@@ -39,7 +39,7 @@ class RunConfig(Section):
     max_retries: int = bounded(3, at_least=0)
     """Recoveries in a row that may fail before the run does."""
     wait_for_nodes: float | None = bounded(None, at_least=0)
-    """Seconds to wait for room on the cluster. Null: 600 if it autoscales, and else none."""
+    """Seconds to wait for room on the cluster. Null: none. Set it if the cluster autoscales."""
     logged_samples: int = bounded(64, at_least=0)
     """Most samples of one step that go to `samples.jsonl`."""
     loggers: list[str] = field(default_factory=list)

@@ -199,6 +199,7 @@ def test_submit_follows_a_supervised_job_whose_paths_are_relative(cluster, tmp_p
     done = parley("submit", "my.yaml", "run.dir=out", "run.steps=2", "--stage", stage, cwd=folder)
     assert f"run.dir is {folder / 'out'}" in done.stderr
     assert "warning" not in done.stderr
+    assert "no node of the cluster has a GPU now" in done.stdout
     assert "step 2/2" in done.stdout
     assert (folder / "out" / "model" / "model.safetensors").is_file()
 

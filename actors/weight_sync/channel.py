@@ -7,7 +7,10 @@ GPU, so there the bytes pass through a window of memory that both processes have
 
 import json
 import secrets
+import select
 import socket
+import time
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -19,10 +22,11 @@ from actors.environ import temporarily
 from actors.models.placement import default_device
 from actors.rendezvous import open_store, serve_store
 from actors.weight_sync.channel_info import ChannelInfo
-from actors.weight_sync.window import attach, copy, share
+from actors.weight_sync.window import allocate, attach, copy, share
 
 BROKEN = (RuntimeError, OSError)
 """What a channel raises when a member is gone or late."""
+_GLANCE = 1e-4  # Seconds
 
 
 class ChannelSender:
@@ -36,7 +40,7 @@ class ChannelSender:
         self._group: Any = None
         self._window = handle = None
         if window_bytes:
-            self._window = torch.empty(window_bytes, dtype=torch.uint8, device=default_device())
+            self._window = allocate(window_bytes)
             handle = share(self._window)
         port = self._listener.getsockname()[1]
         self.info = ChannelInfo(
@@ -58,7 +62,7 @@ class ChannelSender:
             for line in self._lines:
                 line.hear()
             self._group = self._group or _join(self.info, 0)
-            _broadcast(self._group, data, self.info.timeout)
+            _broadcast(self._group, data, self._lines, self.info.timeout)
             return
         for chunk in data.split(len(self._window)):
             copy(self._window[: len(chunk)], chunk)
@@ -93,7 +97,7 @@ class ChannelReceiver:
         if self._window is None:
             self._line.say("ready")
             self._group = self._group or _join(self._info, self._member)
-            _broadcast(self._group, data, self._info.timeout)
+            _broadcast(self._group, data, [self._line], self._info.timeout)
             return data
         for chunk in data.split(len(self._window)):
             self._line.hear()
@@ -124,6 +128,11 @@ class _Line:
             raise ConnectionError("the other side has gone")
         return json.loads(line)
 
+    def hung_up(self) -> bool:
+        watch = select.poll()
+        watch.register(self._connection, select.POLLRDHUP)  # It tells even behind unread notes.
+        return bool(watch.poll(0))
+
     def greets(self, password: str) -> bool:
         expected = json.dumps(password).encode() + b"\n"
         return secrets.compare_digest(self._reader.readline(len(expected)), expected)
@@ -146,8 +155,16 @@ def _join(info: ChannelInfo, member: int) -> Any:
         return dist.ProcessGroupNCCL(store, member, size, options)
 
 
-def _broadcast(group: Any, data: Tensor, timeout: float) -> None:
-    group.broadcast(data, 0).wait(timedelta(seconds=timeout))
+def _broadcast(group: Any, data: Tensor, lines: Sequence[_Line], timeout: float) -> None:
+    """NCCL would wait out its time for a member that dies meanwhile. That one's line tells."""
+    work, deadline = group.broadcast(data, 0), time.monotonic() + timeout
+    while not work.is_completed():
+        if any(line.hung_up() for line in lines):
+            raise ConnectionError("the other side has gone")
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"a bucket took over {timeout:g} s (rollout.sync_timeout)")
+        time.sleep(_GLANCE)
+    work.wait()  # It raises if the work ended in an error.
 
 
 def _leave(group: Any) -> None:

@@ -5,6 +5,9 @@ though the two processes know the GPU by different ones. So this uses the calls 
 """
 
 import pickle
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 import torch
@@ -14,6 +17,26 @@ from actors.models.placement import default_device
 
 _OWN: WeakValueDictionary[bytes, Tensor] = WeakValueDictionary()
 """By handle. CUDA refuses to open a handle in the process that made it."""
+
+
+def allocate(size: int) -> Tensor:
+    with fixed_segments():
+        return torch.empty(size, dtype=torch.uint8, device=default_device())
+
+
+@contextmanager
+def fixed_segments() -> Iterator[None]:
+    """To share one of the allocator's expandable segments takes a call that containers deny."""
+    settings = torch._C._accelerator_getAllocatorSettings()
+    # All of them are written back, since torch resets whichever it is not told.
+    fixed, changed = re.subn(r"(expandable_segments\s*:\s*)True", r"\1False", settings)
+    if changed:
+        torch._C._accelerator_setAllocatorSettings(fixed)
+    try:
+        yield
+    finally:
+        if changed:
+            torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def share(window: Tensor) -> bytes:

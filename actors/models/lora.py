@@ -1,7 +1,7 @@
 """Low-rank adapters: adding them, merging saved ones, and naming them for the weight sync."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -25,13 +25,18 @@ class Adapter:
 
     target: str
     """A key of `plain_tensors`."""
-    a: nn.Parameter
+    a: Tensor
     """[rank, inputs]"""
-    b: nn.Parameter
+    b: Tensor
     """[outputs, rank]"""
     scale: float
     transposed: bool
     """The target is stored as [inputs, outputs], so `b @ a` must be transposed."""
+
+    def merged(self, weight: Tensor) -> Tensor:
+        """In the weight's precision, which in bf16 loses any change under 0.2% to 0.4% of it."""
+        change = self.b.float() @ self.a.float() * self.scale
+        return (weight + (change.T if self.transposed else change)).to(weight.dtype)
 
 
 def plain_tensors(model: _Wrapper) -> dict[str, Tensor]:
@@ -63,6 +68,15 @@ def adapters(model: _Wrapper) -> list[Adapter]:
         )
         for layer in layers(model.pretrained).values()
     ]
+
+
+def factors(adapters: Iterable[Adapter]) -> dict[str, Tensor]:
+    """Their tensors, by the names under which they travel."""
+    return {
+        f"{adapter.target}/{name}": factor
+        for adapter in adapters
+        for name, factor in (("a", adapter.a), ("b", adapter.b))
+    }
 
 
 def layers(pretrained: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """From the tensors that transformers holds to those of a checkpoint, which is what vLLM reads.
 
 transformers renames weights as it loads them, and fuses, splits or transposes some, such as
-experts. Weights travel in that form, in which adapters can be merged, and the engine undoes it.
+experts. Weights travel in that form, which is the one that adapters fit, and the engine undoes it.
 """
 
 import functools

@@ -42,16 +42,25 @@ class Rollout:
             self.engine = TransformersEngine(config, policy, self.codec, vocabulary.size)
 
     def notes(self) -> list[str]:
-        return [f"generates with {self._engine_name}"]
+        notes = [f"generates with {self._engine_name}"]
+        if self.engine.merges:
+            notes.append(
+                f"merges the adapters into its weights, because {self.engine.merges}. So each sync "
+                "sends the whole model, and below fp32 small updates are rounded away"
+            )
+        return notes
 
     def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
         self.engine.connect(channels)
 
-    def receive(self, version: int) -> None:
-        self.version = None
+    def receive(self, version: int) -> bool:
+        """Returns whether the next sync has to bring a frozen base again."""
+        merges = self.engine.merges is not None
+        needs_base, self.version = merges or self.version is None, None
         self.engine.abort()  # A run that goes back to a checkpoint leaves its requests behind.
-        self.engine.receive(version)
+        self.engine.receive(version, needs_base)
         self.version = version
+        return merges
 
     def generate(self, requests: Sequence[Request], version: int) -> list[Trajectory]:
         """Add the requests to those under way, and work a while. Returns whichever have ended."""

@@ -26,6 +26,9 @@ class Generation:
 
 
 class InferenceEngine(Protocol):
+    merges: str | None
+    """Why it merges LoRA adapters into its weights, if it does. Each sync must bring the base."""
+
     @property
     def busy(self) -> bool:
         """It holds generations that have not ended."""
@@ -41,8 +44,8 @@ class InferenceEngine(Protocol):
     def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
         """Join a channel, as that member, from each of the engine's devices."""
 
-    def receive(self, version: int) -> None:
-        """Replace the weights, or raise SyncFailed."""
+    def receive(self, version: int, needs_base: bool) -> None:
+        """Replace the weights, or under LoRA at least the adapters. Else raise SyncFailed."""
 
     def sleep(self) -> None: ...
 

@@ -1,16 +1,18 @@
 """Sampling with transformers, where vLLM is not installed."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from actors.bridge import PolicyCodec
 from actors.config import FrozenConfig, PolicyConfig, RolloutConfig
+from actors.models import lora
 from actors.models.loading import load_language_model
-from actors.models.lora import plain_tensors
 from actors.models.offloading import Offloadable
 from actors.models.placement import default_device
 from actors.progress import report_progress
@@ -20,6 +22,8 @@ from actors.weight_sync.receiver import WeightReceiver
 
 
 class TransformersEngine(Offloadable):
+    merges: str | None = None
+
     def __init__(
         self, config: RolloutConfig, policy: PolicyConfig, codec: PolicyCodec, vocab_size: int
     ) -> None:
@@ -37,6 +41,10 @@ class TransformersEngine(Offloadable):
             share_prompts=False,
         )
         self.model = load_language_model("rollout", frozen, vocab_size=vocab_size)
+        if policy.lora:
+            lora.attach("policy", self.model.pretrained, policy.lora, whole=[])
+        head = self.model.pretrained.get_output_embeddings()
+        head.forward = partial(_logits_in_fp32, head)
         # A model's own defaults, such as a repetition penalty, would change the distribution.
         self.model.pretrained.generation_config = GenerationConfig()
 
@@ -44,9 +52,12 @@ class TransformersEngine(Offloadable):
         self._receiver.connect(*channels[0])
 
     @torch.no_grad()
-    def receive(self, version: int) -> None:
-        waiting = plain_tensors(self.model)
-        for name, tensor in self._receiver.tensors(version):
+    def receive(self, version: int, needs_base: bool) -> None:
+        weights = self._receiver.receive(version, needs_base)
+        waiting = lora.factors(lora.adapters(self.model))
+        waiting |= lora.plain_tensors(self.model) if weights.base else {}
+        arrived = lora.factors(weights.adapters.values())
+        for name, tensor in chain(arrived.items(), weights.base or ()):
             waiting.pop(name).copy_(tensor)
         if waiting:
             raise SyncFailed(f"{len(waiting)} tensors never came, such as {min(waiting)}")
@@ -85,6 +96,16 @@ class TransformersEngine(Offloadable):
             use_cache=True,
         )
         return batch
+
+
+def _logits_in_fp32(head: nn.Linear, hidden: Tensor) -> Tensor:
+    """bf16 would round a logit of 20 to a multiple of 0.125."""
+    rows = hidden.flatten(0, -2)
+    if rows.is_cuda and rows.dtype == head.weight.dtype != torch.float32:
+        logits = torch.mm(rows, head.weight.T, out_dtype=torch.float32)  # It copies no weights.
+    else:
+        logits = rows.float() @ head.weight.float().T
+    return (logits if head.bias is None else logits + head.bias).view(*hidden.shape[:-1], -1)
 
 
 class _Sampler:

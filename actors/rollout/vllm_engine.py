@@ -2,10 +2,11 @@
 
 import itertools
 import os
+import sysconfig
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -14,11 +15,13 @@ from actors.config import PolicyConfig, RolloutConfig
 from actors.hub.source import ModelSource
 from actors.models.placement import default_device, resolve_dtype
 from actors.rollout.engine import Generation
+from actors.rollout.outline import ADAPTER_ID, Outline
 from actors.weight_sync.channel_info import ChannelInfo, SyncFailed
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # This worker is the engine's process already.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # The warm-up would compile it, and seeds rule it out.
     "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
@@ -41,7 +44,7 @@ def engine_arguments(
         "logprobs_mode": "raw_logprobs",
         "max_model_len": longest,
         "max_num_batched_tokens": config.micro_batch_tokens,
-        "max_num_seqs": min(256, config.micro_batch_tokens),
+        "max_num_seqs": min(config.max_sequences or 256, config.micro_batch_tokens),
         "tensor_parallel_size": config.tensor_parallel,
         "distributed_executor_backend": "mp" if config.tensor_parallel > 1 else "uni",
         "worker_extension_cls": "actors.rollout.vllm_worker.Extension",
@@ -50,8 +53,8 @@ def engine_arguments(
     }
     if on_gpu:
         # A sync needs room for the policy's weights beside the engine's.
-        share = 0.6 if config.group else 0.85
-        arguments["gpu_memory_utilization"] = share * min(config.gpus or 1, 1)
+        usual = (0.6 if config.group else 0.85) * min(config.gpus or 1, 1)
+        arguments["gpu_memory_utilization"] = config.memory_share or usual
         arguments["enable_sleep_mode"] = config.group is not None
     else:
         # The CPU's kernel rotates only the first head of latent attention.
@@ -63,8 +66,39 @@ def _as_trained(vocab_size: int, config: Any) -> Any:
     """An adapter may have grown the vocabulary, and the trainer sends no quantized weights."""
     config.get_text_config().vocab_size = vocab_size
     for each in (config, config.get_text_config()):
+        each.head_dtype = "float32"  # bf16 would round a logit of 20 to a multiple of 0.125.
         vars(each).pop("quantization_config", None)
     return config
+
+
+def lora_arguments(
+    outline: Outline, arguments: dict[str, Any], on_gpu: bool
+) -> dict[str, Any] | str:
+    """What an engine with these `arguments` needs to run the adapters, or why it cannot."""
+    from vllm import EngineArgs
+    from vllm.config.lora import MaxLoRARanks
+    from vllm.model_executor.model_loader import get_model_cls
+    from vllm.model_executor.models import supports_lora
+
+    rank = max(len(adapter.a) for adapter in outline.adapters.values())
+    ranks = [each for each in get_args(MaxLoRARanks) if each >= rank]
+    if not arguments.get("enable_lora", True):
+        return "engine_args.enable_lora is false"
+    if not ranks:
+        return f"vLLM takes no adapter of rank {rank}"
+    if on_gpu and arguments["dtype"] == "float32":
+        return "vLLM's LoRA kernels do not run in fp32"
+    known = {each.name for each in fields(EngineArgs)} & arguments.keys()
+    model = EngineArgs(**{key: arguments[key] for key in known}).create_model_config()
+    if not supports_lora(get_model_cls(model)):
+        return "vLLM has no LoRA for this architecture"
+    layers = sorted({_layer(name) for name in outline.saved_names.values()})
+    return {"enable_lora": True, "max_lora_rank": ranks[0], "lora_target_modules": layers}
+
+
+def _layer(weight: str) -> str:
+    """Its name as `lora.targets` has it, such as q_proj."""
+    return weight.split(".")[-2]
 
 
 class VllmEngine:
@@ -77,11 +111,19 @@ class VllmEngine:
         longest: int,
     ) -> None:
         os.environ.update(ENVIRONMENT | dict(os.environ))
+        # Kernels that compile as they start call this environment's ninja.
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         from vllm import LLM
 
         self._config = config
         self._codec = codec
-        arguments = engine_arguments(config, policy, longest, default_device().type == "cuda")
+        on_gpu, dtype = default_device().type == "cuda", resolve_dtype(policy.dtype)
+        arguments = engine_arguments(config, policy, longest, on_gpu)
+        outline = Outline.of(policy, vocab_size, dtype) if policy.lora else None
+        for_lora = lora_arguments(outline, arguments, on_gpu) if outline else {}
+        self.merges = for_lora if isinstance(for_lora, str) else None
+        if not isinstance(for_lora, str):
+            arguments = for_lora | arguments
         if arguments["enforce_eager"]:
             # vLLM would still compile one line of its sampler, at a cost of many seconds.
             torch.compiler.set_stance("force_eager")
@@ -91,19 +133,35 @@ class VllmEngine:
         self._running: dict[str, Generation] = {}
         self._llm = LLM(**arguments)
         self._llm.collective_rpc("shape_logits", args=(vocab_size, config.temperature))
+        self._adapter: Any = None
+        """What makes a request use the adapters."""
+        if outline and not self.merges:
+            self._try_adapters(outline)
+
+    def _try_adapters(self, outline: Outline) -> None:
+        from vllm.lora.request import LoRARequest
+
+        by_rank = self._llm.collective_rpc("try_adapters", args=(outline,))
+        if misfits := sorted({_layer(target) for targets in by_rank for target in targets}):
+            self.merges = f"vLLM cannot adapt {', '.join(misfits)}"
+        else:
+            # vLLM reads the path only if it has lost the adapter, and then fails.
+            self._adapter = LoRARequest("policy", ADAPTER_ID, os.devnull)
 
     def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
         members = [(asdict(info), member) for info, member in channels]
         self._llm.init_weight_transfer_engine({"init_info": {"members": members}})
 
-    def receive(self, version: int) -> None:
+    def receive(self, version: int, needs_base: bool) -> None:
+        merge = self._adapter is None
+        update = {"version": version, "needs_base": needs_base, "merge": merge}
         self._wake("weights")
         self._llm.start_weight_update()
-        self._llm.update_weights({"update_info": {"version": version}})
+        self._llm.update_weights({"update_info": update})
         self._llm.finish_weight_update()
         self._llm.reset_prefix_cache()
-        if failure := next(filter(None, self._llm.collective_rpc("sync_failure")), None):
-            raise SyncFailed(failure)
+        if failures := set(self._llm.collective_rpc("end_sync", args=(merge,))) - {None}:
+            raise SyncFailed("; ".join(sorted(failures)))
 
     @property
     def busy(self) -> bool:
@@ -124,8 +182,8 @@ class VllmEngine:
             detokenize=False,
             output_kind=RequestOutputKind["DELTA" if self._codec.stop_strings else "FINAL_ONLY"],
         )
-        name, prompt = str(next(self._names)), generation.prompt.ids.tolist()
-        self._llm.llm_engine.add_request(name, {"prompt_token_ids": prompt}, settings)
+        name, prompt = str(next(self._names)), {"prompt_token_ids": generation.prompt.ids.tolist()}
+        self._llm.llm_engine.add_request(name, prompt, settings, lora_request=self._adapter)
         self._running[name] = generation
 
     def abort(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.model_loader.reload.meta import materialize_meta_tensor
@@ -29,6 +30,14 @@ class Reload:
     def __init__(self, model: Any, model_config: Any) -> None:
         self._model = model
         self._model_config = model_config
+        # A loader knows a layer by the name that it has without vLLM's LoRA layer around it.
+        self._adapted = {
+            name: layer
+            for name, layer in model.named_modules(remove_duplicate=False)
+            if isinstance(layer, BaseLayerWithLoRA)
+        }
+        for name, layer in self._adapted.items():
+            model.set_submodule(name, layer.base_layer)
         for parameter in model.parameters():
             if isinstance(loader := getattr(parameter, "weight_loader", None), partial):
                 update_wrapper(loader, loader.func, ["__name__"], [])  # vLLM asks for its name.
@@ -72,6 +81,8 @@ class Reload:
                     info.kernel_tensors[0].setdefault(name, parameter)
             layerwise._layerwise_process(layer, info)
         layerwise.finalize_layerwise_reload(self._model, self._model_config)
+        for name, layer in self._adapted.items():
+            self._model.set_submodule(name, layer)
 
 
 def _is_plain(layer: nn.Module) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from actors.config import RolloutConfig
-from actors.models.lora import adapters, plain_tensors
+from actors.models.lora import adapters, factors, plain_tensors
 from actors.models.naming import describe
 from actors.models.placement import default_device
 from actors.weight_sync import bucket
@@ -34,11 +34,7 @@ class WeightSender:
         self._adapters = {
             adapter.target: (adapter.scale, adapter.transposed) for adapter in adapters(model)
         }
-        self._factors: dict[str, Tensor] = {
-            f"{adapter.target}/{name}": factor
-            for adapter in adapters(model)
-            for name, factor in (("a", adapter.a), ("b", adapter.b))
-        }
+        self._factors = factors(adapters(model))
 
     def open(self, host: str, broadcast_to: int, on_this_device: int) -> list[ChannelInfo]:
         """Replace the channels: one for each receiver on this device, then one for the rest."""
@@ -50,13 +46,9 @@ class WeightSender:
         return [channel.info for channel in self._channels]
 
     def send(self, version: int, everything: bool) -> int:
-        """Returns the bytes sent. Under LoRA, only a new engine needs `everything`."""
-        everything = everything or not self._adapters
-        outgoing = self._factors | {
-            name: tensor
-            for name, tensor in self._base.items()
-            if everything or tensor.requires_grad
-        }
+        """Returns the bytes sent. A frozen base follows the adapters only with `everything`."""
+        everything = everything or any(tensor.requires_grad for tensor in self._base.values())
+        outgoing = self._factors | (self._base if everything else {})
         manifest = {"version": version, "names": list(outgoing), "adapters": self._adapters}
         # A rank whose channel breaks must go on gathering, or the other ranks would hang.
         failure = self._put(manifest | {"architecture": self._architecture})

@@ -1,6 +1,5 @@
 """One policy through vLLM: update it, sync it, and measure the log-prob gap."""
 
-import dataclasses
 import os
 
 import torch
@@ -21,10 +20,12 @@ def try_sampler(folder: str) -> Outcome:
     """A fault is Parley's only if vLLM runs the saved model rightly by itself."""
     for dtype in ("fp32", "bf16"):
         try:
-            with remote.process() as executor:
-                pair = remote.Pair(executor, "vllm", folder, {"dtype": dtype}, bucket_mb=1)
-                gap = max(gaps_in_full_and_under_lora(pair))
-            return Outcome("works", gap=float(gap)) if dtype == "fp32" else Outcome("works in bf16")
+            full, _ = _trial(folder, dtype, None)
+            adapted, merges = _trial(folder, dtype, LoraConfig(rank=2))
+            remark = f"LoRA is merged: {merges}" if merges else ""
+            if dtype == "fp32":
+                return Outcome("works", remark, float(max(full, adapted)))
+            return Outcome("works in bf16", remark)
         except Exception as error:
             fault = reason(error)
         try:
@@ -39,24 +40,27 @@ def try_sampler(folder: str) -> Outcome:
     return Outcome("cannot run", obstacle)
 
 
-def gaps_in_full_and_under_lora(pair: remote.Pair) -> tuple[float, float]:
-    full = _gap_after_an_update(pair)
-    pair.load(dataclasses.replace(pair.policy, lora=LoraConfig(rank=2)))
-    pair.connect()
-    return full, _gap_after_an_update(pair)
+def _trial(folder: str, dtype: str, lora: LoraConfig | None) -> tuple[float, str | None]:
+    """The gap, and why the engine merges adapters, if it does."""
+    with remote.process() as executor:
+        pair = remote.Pair(executor, "vllm", folder, {"dtype": dtype, "lora": lora}, bucket_mb=1)
+        return gap_after_an_update(pair), pair.merges
 
 
-def _gap_after_an_update(pair: remote.Pair) -> float:
-    """The largest gap in fp32, and else the mean one over the noise. Raises if it is too wide."""
+def gap_after_an_update(pair: remote.Pair, base: bool = False) -> float:
+    """The largest gap in fp32, and else the mean one over the noise. Raises if it is too wide.
+
+    With `base`, the update moves a LoRA policy's frozen weights too.
+    """
     exact = pair.policy.dtype == "fp32"
     measure, limit = (pair.gap, NEGLIGIBLE_GAP) if exact else (pair.gap_in_noise, ROUNDING_MARGIN)
     torch.manual_seed(0)
     pair.sync()
     before = pair.sample(PROMPTS)
-    pair.perturb(UPDATE)
+    pair.perturb(UPDATE, base)
     if not measure(before) > limit:
         raise AssertionError("the update is too small to show")
-    pair.sync()
+    pair.sync(base or None)
     if not (gap := measure(pair.sample(PROMPTS))) <= limit:
         raise AssertionError(f"the gap is {gap:.2g}, above {limit:g}")
     return gap

@@ -35,6 +35,8 @@ class WeightSync:
         """The version that each engine is known to hold."""
         self._wired: list[Worker[Any]] = []
         """The trainers and engines that the open channels join."""
+        self._merging = False
+        """An engine merges adapters into the base, and so needs that each time."""
 
     def forget(self) -> None:
         """After a rollback, a version's number no longer tells which weights it means."""
@@ -50,7 +52,7 @@ class WeightSync:
 
     async def catch_up(self, losses: list[WorkerLost]) -> None:
         """Replace lost engines, and bring new ones to the version, if the policy still has it."""
-        engines, failures = self._engines, list[Exception]()
+        engines, failures = self._engines, list[list[Exception]]()
         cause = next(iter(engines.losses), "an engine is new")
         while len(self.current()) < engines.size:
             gone = self._policy.updates != self._updates
@@ -61,31 +63,36 @@ class WeightSync:
             elif gone:
                 return  # The others do the new engines' share until the next version.
             elif len(failures) > self._max_retries:
-                raise RunError(f"rollout: the weights did not reach the engines: {failures[0]}")
+                reasons = "; ".join(dict.fromkeys(map(str, failures[0])))
+                raise RunError(f"rollout: the weights did not reach the engines: {reasons}")
             else:
                 async with self._policy.group.turn("sync"):
                     # While it waited, the policy may have trained, or an engine failed to offload.
                     if engines.whole and self._policy.updates == self._updates:
-                        failures += (await self._push())[:1]
+                        failures += filter(None, [await self._push()])
 
     async def _push(self) -> list[Exception]:
         """One attempt. Returns what went wrong, unless a trainer was lost."""
         version, trainers, holds = self.version, self._policy.group, self._holds
         engines = [w for w in self._engines.workers if holds.get(w) != version]
-        everything = any(engine not in holds for engine in engines)
+        everything = self._merging or any(engine not in holds for engine in engines)
         self._holds = dict.fromkeys(self.current(), version)
         members: list[Worker[Any]] = [*trainers.workers, *engines]
         wired, self._wired = self._wired, []
         if members != wired and (failures := await self._connect(engines)):
             return failures
-        receiving = (w.call(lambda e: e.receive(version), concurrent=True) for w in engines)
+        receiving = (self._receive(engine, version) for engine in engines)
         sending = trainers.each(lambda policy: policy.sender.send(version, everything))
-        # An engine that refuses the weights knows why. The sender, which is last, only sees it go.
+        # Only an engine that refuses the weights knows why. The others just see it go.
         outcomes = await together(map(_failure, [*receiving, sending]))
         self._holds |= {w: version for w, bad in zip(engines, outcomes, strict=False) if not bad}
         failures = [outcome for outcome in outcomes if outcome]
         self._wired = [] if failures else members
         return failures
+
+    async def _receive(self, worker: EngineWorker, version: int) -> None:
+        if await worker.call(lambda engine: engine.receive(version), concurrent=True):
+            self._merging = True
 
     async def _connect(self, engines: list[EngineWorker]) -> list[Exception]:
         trainers, parts = self._policy.group, self._parts

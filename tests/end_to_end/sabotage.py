@@ -8,27 +8,33 @@ import os
 import re
 import sys
 
-from actors.weight_sync.receiver import WeightReceiver
+from actors.weight_sync.receiver import WeightReceiver, Weights
 from orchestrator.cli import main
 
 
 def deprived(first, pattern, replay):
-    """What stands in for `WeightReceiver.tensors`. To `replay` old values hides that any miss."""
-    genuine, earlier = WeightReceiver.tensors, {}
+    """What stands in for `WeightReceiver.receive`. To `replay` old values hides that any miss."""
+    genuine, earlier = WeightReceiver.receive, {}
 
-    def tensors(receiver, version, **options):
-        for name, tensor in genuine(receiver, version, **options):
+    def passing(tensors, version):
+        for name, tensor in tensors:
             if version < first or not re.search(pattern, name):
                 earlier[name] = tensor.clone()
                 yield name, tensor
             elif replay:
                 yield name, earlier[name]
 
-    return tensors
+    def receive(receiver, version, needs_base):
+        weights = genuine(receiver, version, needs_base)
+        # Only vLLM can miss a tensor, and it reads those of a checkpoint.
+        tensors = weights.base if replay else weights.as_saved(merge=False)
+        return Weights({}, passing(tensors, version), architecture=None)
+
+    return receive
 
 
 if __name__ == "__main__":
     first, pattern = os.environ["WITHHOLD"].split()
-    WeightReceiver.tensors = deprived(int(first), pattern, replay=False)
+    WeightReceiver.receive = deprived(int(first), pattern, replay=False)
     sys.argv.append("run.in_process=true")
     main()

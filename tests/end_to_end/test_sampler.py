@@ -74,7 +74,7 @@ def test_a_withheld_tensor_stops_the_run_before_it_samples(tmp_path, withheld, f
 
 
 def test_a_stale_layer_stops_the_run_unless_the_user_asks_for_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr(WeightReceiver, "tensors", deprived(1, r"layers\.0\.", replay=True))
+    monkeypatch.setattr(WeightReceiver, "receive", deprived(1, r"layers\.0\.", replay=True))
     run = bf16_run(tmp_path / "stops", "transformers").finish(status=1)
     assert WRONG in run.output
     assert run.column("step") == [1]

@@ -20,6 +20,7 @@ from actors.models.rounding import rounded_otherwise
 from actors.roles.rollout import Rollout
 from actors.types.trajectory import Key, Request
 from actors.weight_sync.channel_info import SyncFailed
+from actors.weight_sync.receiver import Weights
 from actors.weight_sync.sender import WeightSender
 from orchestrator.stages.sampler_check import logprob_gap
 
@@ -78,6 +79,21 @@ def _call(method, *args):
     return getattr(_rollout, method)(*args)
 
 
+def _look(function):
+    return function(_rollout.engine)
+
+
+def change_by_adapter(name, engine):
+    """What the adapter that the engine computes with adds to the weight of that layer."""
+    if hasattr(engine, "model"):
+        layer = engine.model.pretrained.get_submodule(name)
+        a, b = layer.lora_A.default.weight, layer.lora_B.default.weight * layer.scaling["default"]
+    else:
+        (layer,) = engine._llm.apply_model(lambda model: model.get_submodule(name))
+        a, b = layer.lora_a_stacked[0][0, 0], layer.lora_b_stacked[0][0, 0]
+    return (b.double() @ a.double()).detach().cpu()
+
+
 def _generate_briefly(requests, version):
     with patch.multiple("actors.roles.rollout", SHORTEST_CALL=-1, LONGEST_CALL=-1):
         return _rollout.generate(requests, version)
@@ -85,11 +101,13 @@ def _generate_briefly(requests, version):
 
 def _unmissed(version):
     receiver = _rollout.engine._llm.collective_rpc(lambda w: w.weight_transfer_engine._receiver)[0]
-    whole = {name: each.clone() for name, each in receiver.tensors(version, as_saved=True)}
+    weights, merge = receiver.receive(version, needs_base=True), bool(_rollout.engine.merges)
+    whole = {name: each.clone() for name, each in weights.as_saved(merge)}
 
     def passes_without(withheld):
         rest = ((name, each.clone()) for name, each in whole.items() if name != withheld)
-        with patch.object(receiver, "tensors", return_value=rest), contextlib.suppress(SyncFailed):
+        fewer = Weights({} if merge else weights.adapters, rest, architecture=None)
+        with patch.object(receiver, "receive", return_value=fewer), contextlib.suppress(SyncFailed):
             _rollout.receive(version)
         return _rollout.version == version
 
@@ -109,6 +127,7 @@ class Pair:
         self.vocabulary = Vocabulary.load("policy", self.policy)
         self.load(self.policy)
         starting.result()
+        self.merges = self.look(operator.attrgetter("merges"))
         self.connect()
 
     def load(self, policy):
@@ -124,6 +143,10 @@ class Pair:
     def call(self, method, *args):
         return self.executor.submit(_call, method, *args)
 
+    def look(self, function):
+        """What `function` returns for the engine, in the engine's process."""
+        return self.executor.submit(_look, function).result()
+
     def connect(self, window=None):
         """On a GPU the two processes share a device, which only the window allows."""
         window = torch.cuda.is_available() if window is None else window
@@ -132,9 +155,11 @@ class Pair:
 
     def sync(self, everything=None):
         self.version += 1
+        if everything is None:
+            everything = self.version == 0 or bool(self.merges)
         receiving = self.call("receive", self.version)
         try:
-            return self.sender.send(self.version, everything or self.version == 0)
+            return self.sender.send(self.version, everything)
         finally:
             receiving.result()
 
@@ -169,11 +194,12 @@ class Pair:
         )
 
     @torch.no_grad()
-    def perturb(self, scale=0.1):
-        """Move what an update can: under LoRA the adapters, and else the buffers too."""
+    def perturb(self, scale=0.1, base=False):
+        """Move every tensor. Under LoRA, only the adapters unless `base`."""
         for tensor in dict.fromkeys(self.model.state_dict(keep_vars=True).values()):
-            buffer = not isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
-            if tensor.requires_grad or (buffer and not self.policy.lora):
+            if tensor.requires_grad or (
+                tensor.is_floating_point() and (base or not self.policy.lora)
+            ):
                 tensor.add_(torch.randn_like(tensor), alpha=scale)
 
     @torch.no_grad()

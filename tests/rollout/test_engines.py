@@ -1,5 +1,7 @@
 """Both engines, against plain transformers on the weights that were sent."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -181,13 +183,71 @@ def test_weights_pass_through_a_window_smaller_than_a_tensor(pair):
     assert both.gap(both.sample(PROMPTS)) < EXACT
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_lora_sync_sends_only_the_adapters(pair, family):
-    both = pair(tiny_model(family), policy={"lora": LoraConfig(rank=2)}, bucket_mb=1)
+def test_logits_are_not_rounded_to_bf16(pair):
+    both = pair(tiny_model("llama", tie_word_embeddings=False), policy={"dtype": "bf16"})
+    tensors = plain_tensors(both.model)
+    head = tensors.pop("lm_head.weight").data.add_(1)  # Near 32, bf16 counts in steps of 0.25.
+    for name, tensor in tensors.items():
+        tensor.data.fill_(".layers." not in name)  # Every last hidden state is then all ones.
+    both.sync()
+    expected = head.float().sum(1).log_softmax(0).cpu().numpy()
+    for sample in both.sample(PROMPTS[:1]):
+        assert sample.logprobs == pytest.approx(expected[sample.transcript.action_ids], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [LoraConfig(rank=2), LoraConfig(rank=9, alpha=5, targets=["v_proj", "up_proj"])],
+    ids=["every layer", "parts of vLLM's fused layers"],
+)
+def test_the_engine_follows_the_adapters_on_a_base_that_came_once(pair, lora):
+    both = pair(tiny_model("llama"), policy={"lora": lora}, engine_args={"block_size": 32})
+    with pytest.raises(SyncFailed, match="only the adapters came"):
+        both.sync(everything=False)
+    both.connect()
+    both.perturb()
+    both.sync(everything=True)
+    for everything in (None, True):  # Beside a new engine, an old one gets the base again.
+        before = both.sample(PROMPTS)  # The long prompt is now in vLLM's prefix cache.
+        assert both.gap(before) < EXACT
+        both.perturb()
+        assert both.gap(before) > 0.1
+        both.call("sleep").result()
+        both.sync(everything)
+        both.call("wake").result()
+    assert both.gap(both.sample(PROMPTS)) < EXACT
+
+
+def test_an_update_of_a_ten_thousandth_reaches_a_bf16_engine_exactly_and_alone(pair):
+    both = pair(tiny_model("llama"), policy={"lora": LoraConfig(rank=8), "dtype": "bf16"})
+    assert both.call("notes").result() == [f"generates with {both.config.engine}"]
+    both.sync()
+    name = "model.layers.1.mlp.down_proj"
+    layer = both.model.pretrained.get_submodule(name)
+    weight, a, b = (
+        each.weight.data for each in (layer.base_layer, layer.lora_A.default, layer.lora_B.default)
+    )
+    b.normal_().mul_(1e-4 * weight.norm() / (2 * b @ a).norm())
+    change = 2 * b.double() @ a.double()
+    assert ((weight + change).bfloat16() == weight).float().mean() > 0.9, "a merge would lose it"
+
+    trained = [each for each in both.model.parameters() if each.requires_grad]
+    assert both.sync() == sum(each.nbytes for each in trained)
+    assert torch.equal(both.look(partial(remote.change_by_adapter, name)), change.cpu())
+
+
+def test_adapters_that_vllm_cannot_take_are_merged_and_the_role_says_so(pair):
+    both = pair(tiny_model("gpt2"), policy={"lora": LoraConfig(rank=2)})
     whole = both.sync()
     both.perturb()
-    assert both.sync() < whole / 5
+    sent, notes = both.sync(), both.call("notes").result()
     assert both.gap(both.sample(PROMPTS)) < EXACT
+    if both.config.engine == "transformers":
+        assert (len(notes), sent < whole / 5) == (1, True)
+        return
+    assert "merges the adapters into its weights, because vLLM has no LoRA for" in notes[1]
+    with pytest.raises(SyncFailed, match="only the adapters came"):
+        both.sync(everything=False)
 
 
 def test_a_bf16_base_is_unchanged_by_a_hundred_syncs(pair):

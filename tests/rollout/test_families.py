@@ -2,7 +2,8 @@
 
 import pytest
 
-from benchmarks.families.sampler import PROMPTS, gaps_in_full_and_under_lora
+from actors.config import LoraConfig
+from benchmarks.families.sampler import PROMPTS, gap_after_an_update
 from benchmarks.families.tiny import tiny_family
 from orchestrator.stages.sampler_check import ROUNDING_MARGIN
 from tests.rollout import remote
@@ -14,8 +15,16 @@ pytestmark = pytest.mark.vllm(device="cpu")
 def pair():
     with remote.process() as executor:
         yield lambda family, dtype="fp32": remote.Pair(
-            executor, "vllm", tiny_family(family), {"dtype": dtype}, bucket_mb=1
+            executor,
+            "vllm",
+            tiny_family(family),
+            {"dtype": dtype, "lora": LoraConfig(rank=2)},
+            bucket_mb=1,
         )
+
+
+def gaps_in_full_and_under_lora(both):
+    return gap_after_an_update(both, base=True), gap_after_an_update(both)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import ray
 from actors.errors import ParleyError
 from actors.progress import report_progress, watch_progress
 from actors.weight_sync.channel_info import SyncFailed
-from orchestrator.cluster.heap import reuse_memory
+from orchestrator.cluster.heap import release_memory, reuse_memory
 from orchestrator.cluster.host import Host
 from orchestrator.cluster.worker import Process
 
@@ -72,6 +72,8 @@ class Actor:
             traceback.print_exc()
             full = isinstance(error, MemoryError) or any(w in str(error) for w in _OUT_OF_MEMORY)
             raise Crash(f"{type(error).__name__}: {error}", traceback.format_exc(), full) from None
+        finally:
+            release_memory()
 
 
 def _outlive_sigterm() -> None:

@@ -27,6 +27,12 @@ ENVIRONMENT = {
 }
 
 
+def prepare_environment() -> None:
+    os.environ.update(ENVIRONMENT | dict(os.environ))
+    # Kernels that compile as they start call ninja, and the venv may not have been activated.
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+
+
 def engine_arguments(
     config: RolloutConfig, policy: PolicyConfig, longest: int, on_gpu: bool
 ) -> dict[str, Any]:
@@ -110,9 +116,7 @@ class VllmEngine:
         vocab_size: int,
         longest: int,
     ) -> None:
-        os.environ.update(ENVIRONMENT | dict(os.environ))
-        # Kernels that compile as they start call this environment's ninja.
-        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+        prepare_environment()
         from vllm import LLM
 
         self._config = config

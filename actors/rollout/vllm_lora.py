@@ -8,11 +8,13 @@ import traceback
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.lora_weights import LoRALayerWeights
+from vllm.lora.model_manager import LoRAModelManager
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
@@ -22,6 +24,26 @@ from actors.rollout.vllm_reload import Reload
 from actors.weight_sync.channel_info import SyncFailed
 from actors.weight_sync.receiver import Weights
 
+_wrap_layers = LoRAModelManager._create_lora_modules
+
+
+def _wrap_targets(manager: Any) -> None:
+    """Put LoRA layers around the targets that can have one. `misfits` reports the others."""
+    # Told of targets, vLLM would refuse to start over any that it cannot wrap.
+    targets = filter(manager._match_target_modules, manager.supported_lora_modules)
+    manager.supported_lora_modules = list(targets)
+    with patch.object(manager.lora_config, "target_modules", None):
+        _wrap_layers(manager)
+    if not manager.modules:  # Its warm-up could not pack an empty adapter.
+        manager._create_merged_loras_inplace = lambda _: None
+    # A model may call a layer by a second name, which would pass the adapter by.
+    wrappers = {layer.base_layer: layer for layer in manager.modules.values()}
+    for name, layer in list(manager.model.named_modules(remove_duplicate=False)):
+        if layer in wrappers and not name.endswith(".base_layer"):
+            manager.model.set_submodule(name, wrappers[layer])
+
+
+LoRAModelManager._create_lora_modules = _wrap_targets
 # With LoRA on, vLLM gives fused experts a slower kernel that can adapt them, and that a CPU lacks.
 # They never have adapters here.
 FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda *_: None)

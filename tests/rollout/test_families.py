@@ -23,6 +23,14 @@ def pair():
         )
 
 
+MERGED = {
+    "llama4": "vLLM cannot adapt k_proj, q_proj, v_proj",  # Its loader reorders their rows.
+    "deepseek_v3": "vLLM cannot adapt kv_b_proj",  # Attention folds it into its kernels.
+    "gpt_bigcode": "vLLM cannot adapt c_attn",
+    "mamba2": "vLLM has no LoRA for this architecture",
+}
+
+
 def gaps_in_full_and_under_lora(both):
     return gap_after_an_update(both, base=True), gap_after_an_update(both)
 
@@ -39,6 +47,7 @@ def gaps_in_full_and_under_lora(both):
 )
 def test_the_engine_follows_updates_and_misses_any_tensor_that_is_withheld(pair, family):
     both = pair(family)
+    assert both.merges == MERGED.get(family)
     assert max(gaps_in_full_and_under_lora(both)) < 1e-4
     assert both.unmissed() == []
     assert both.gap(both.sample(PROMPTS)) < 1e-4, "failed syncs leave no trace in a whole one"
@@ -56,7 +65,11 @@ def test_a_hybrid_with_linear_attention_follows_updates(pair):
         pytest.param("phi", id="a bias that vLLM makes as it loads"),
         pytest.param("qwen3_vl_moe", id="experts that transformers reads in either orientation"),
         pytest.param("gemma4_unified", id="a tower that vLLM builds although it is not used"),
+        pytest.param("qwen2_moe", id="an adapted layer that vLLM calls by a second name"),
+        pytest.param("gpt_bigcode", id="a target that vLLM has no LoRA layer for"),
     ],
 )
 def test_the_engine_follows_updates(pair, family):
-    assert max(gaps_in_full_and_under_lora(pair(family))) < 1e-4
+    both = pair(family)
+    assert both.merges == MERGED.get(family)
+    assert max(gaps_in_full_and_under_lora(both)) < 1e-4

@@ -1,7 +1,9 @@
 """What only a GPU can run, held against the installed libraries' real classes."""
 
 import inspect
-from unittest.mock import call, create_autospec
+import os
+import shutil
+from unittest.mock import call, create_autospec, patch
 
 import pytest
 import torch
@@ -11,7 +13,12 @@ from actors.environ import GIVEN_GPUS
 from actors.errors import RunError
 from actors.models.placement import default_device, resolve_dtype
 from actors.rollout.outline import Outline
-from actors.rollout.vllm_engine import VllmEngine, engine_arguments, lora_arguments
+from actors.rollout.vllm_engine import (
+    VllmEngine,
+    engine_arguments,
+    lora_arguments,
+    prepare_environment,
+)
 from actors.weight_sync.window import allocate, fixed_segments
 from tests.tiny import tiny_model
 
@@ -58,6 +65,16 @@ def test_an_engine_on_a_gpu_knows_when_it_has_to_merge(dtype, rank, engine_args,
     policy = PolicyConfig(model=tiny_model(), dtype=dtype, lora=LoraConfig(rank=rank))
     arguments = engine_arguments(RolloutConfig(engine_args=engine_args), policy, 64, on_gpu=True)
     assert reason in lora_arguments(Outline.of(policy, 259, torch.float32), arguments, on_gpu=True)
+
+
+@pytest.mark.vllm
+def test_vllm_finds_this_environments_programs_and_compiles_no_sampler():
+    from vllm.envs import environment_variables
+
+    with patch.dict(os.environ, {"PATH": "/nowhere"}, clear=True):
+        prepare_environment()
+        assert shutil.which("ninja")
+        assert not environment_variables["VLLM_USE_FLASHINFER_SAMPLER"]()
 
 
 @pytest.mark.vllm

@@ -73,7 +73,7 @@ def _cluster(config: JobConfig, journal: Journal) -> Iterator[Cluster]:
     if config.run.in_process:
         yield InProcessCluster(config.roles())
         return
-    with connect(config.run.address):
+    with connect(config.run.address, terminal.last_words):
         # It imports Ray, which has to wait until `connect` has prepared its settings.
         from orchestrator.cluster.ray_cluster import RayCluster
 

@@ -6,8 +6,9 @@ import os
 import secrets
 import signal
 import site
+import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from subprocess import Popen
 from typing import Any
@@ -16,16 +17,20 @@ from actors.environ import temporarily
 from actors.errors import InputError
 from orchestrator.cluster.guard import Guard
 from orchestrator.config.job import job_id
-from orchestrator.telemetry import terminal
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload this folder.
 }
 _QUIET: dict[str, Any] = {"log_to_driver": False, "configure_logging": False}
+Say = Callable[[str], None]
 
 worker_environment: dict[str, str] = {}
 """What each worker sets first."""
+
+
+def _to_stderr(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def embeds(address: str | None) -> bool:
@@ -33,11 +38,14 @@ def embeds(address: str | None) -> bool:
 
 
 @contextlib.contextmanager
-def connect(address: str | None, **resources: Any) -> Iterator[None]:
-    """`resources` are those that an embedded cluster declares, if not the machine's own."""
+def connect(address: str | None, last_words: Say = _to_stderr, **resources: Any) -> Iterator[None]:
+    """`resources` are those that an embedded cluster declares, if not the machine's own.
+
+    If it dies, `last_words` tells the user, and the process ends.
+    """
     os.environ.update(_ALWAYS)
     if embeds(address):
-        with _embedded(resources):
+        with _embedded(resources, last_words):
             yield
         return
     ray = _import_ray()
@@ -52,7 +60,7 @@ def connect(address: str | None, **resources: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _embedded(resources: Mapping[str, Any]) -> Iterator[None]:
+def _embedded(resources: Mapping[str, Any], last_words: Say) -> Iterator[None]:
     """On loopback only, behind a token, contacting no other host, and gone afterwards."""
     os.environ.update(
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # The switch that makes Ray keep to loopback.
@@ -73,7 +81,7 @@ def _embedded(resources: Mapping[str, Any]) -> Iterator[None]:
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
             with temporarily(HOME=home, PYTHONUSERBASE=site.getuserbase(), **guard.environment):
                 ray.init("local", include_dashboard=False, _temp_dir=home, **_QUIET, **resources)
-            _supervise(ray, guard, ending)
+            _supervise(ray, guard, ending, last_words)
         yield
 
 
@@ -92,7 +100,7 @@ def _signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _supervise(ray: Any, guard: Guard, ending: threading.Lock) -> None:
+def _supervise(ray: Any, guard: Guard, ending: threading.Lock, last_words: Say) -> None:
     """Take charge of how Ray's own processes end. It has no public call for any of this."""
     internals = ray._private.worker
     internals._worker_logs_enabled = False  # It would print a dead raylet's log.
@@ -100,11 +108,13 @@ def _supervise(ray: Any, guard: Guard, ending: threading.Lock) -> None:
         # Ray would wait a second for each to answer a SIGTERM that it has blocked.
         daemon.process.terminate = daemon.process.kill
         if name in ("raylet", "gcs_server"):
-            arguments = (name, daemon.process, guard, ending)
+            arguments = (name, daemon.process, guard, ending, last_words)
             threading.Thread(target=_exit_with, args=arguments, daemon=True).start()
 
 
-def _exit_with(name: str, daemon: "Popen[bytes]", guard: Guard, ending: threading.Lock) -> None:
+def _exit_with(
+    name: str, daemon: "Popen[bytes]", guard: Guard, ending: threading.Lock, last_words: Say
+) -> None:
     """End the driver if this process of Ray's dies while the cluster is in use.
 
     An exception would not do: calls into Ray then hang, and so would those that clean up.
@@ -114,7 +124,7 @@ def _exit_with(name: str, daemon: "Popen[bytes]", guard: Guard, ending: threadin
         return
     try:
         how = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
-        terminal.last_words(f"error: Ray's {name} {how}. The same command resumes the run.")
+        last_words(f"error: Ray's {name} {how}. The same command resumes the run.")
         guard.clean_up()
     finally:
         os._exit(1)

@@ -91,12 +91,17 @@ class ModelConfig(TextConfig):
 
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is fp32 on a CPU, bf16 on a GPU that has it, and fp16 on one that does not."""
-    micro_batch_tokens: int = bounded(4096, at_least=1)
-    """Token budget of one forward pass. A longer sequence runs alone."""
+    micro_batch_tokens: int | None = bounded(None, at_least=1)
+    """Token budget of one forward pass. A longer sequence runs alone.
+    Null: from the memory plan, or 4,096 on a CPU."""
     packing: bool = True
     """Join sequences without padding, if a probe at load shows that the model keeps them apart."""
     share_prompts: bool = True
     """Compute a prompt once for all its samples, where the model allows it and it pays."""
+
+    @property
+    def token_budget(self) -> int:
+        return self.micro_batch_tokens or 4096
 
 
 @dataclass(kw_only=True)
@@ -221,8 +226,8 @@ class RolloutConfig(WorkersConfig):
     """Strings that end a response."""
     ignore_eos: bool = False
     """Go on after an end-of-text token."""
-    micro_batch_tokens: int = bounded(16384, at_least=1)
-    """Token budget of one forward pass of an engine."""
+    micro_batch_tokens: int | None = bounded(None, at_least=1)
+    """Token budget of an engine's forward pass. Null: from the memory plan, or 16,384 on a CPU."""
     memory_share: float | None = bounded(None, above=0, at_most=1)
     """Share of a GPU's memory that vLLM takes. Null: from the memory plan."""
     max_sequences: int | None = bounded(None, at_least=1)
@@ -235,6 +240,10 @@ class RolloutConfig(WorkersConfig):
     """Seconds that either side of a weight sync waits for the other."""
     engine_args: dict[str, Any] = field(default_factory=dict)
     """Passed to `vllm.LLM`. Keys that Parley sets itself are refused."""
+
+    @property
+    def token_budget(self) -> int:
+        return self.micro_batch_tokens or 16384
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()

@@ -114,7 +114,7 @@ class WorkerGroup(Generic[R]):
 
     def learn_from(self, loss: WorkerLost) -> str:
         """Make the failure less likely to repeat. Returns the story, for the log."""
-        budget = getattr(self.config, "micro_batch_tokens", 1)
+        budget = getattr(self.config, "token_budget", 1)
         if not loss.out_of_memory or budget == 1:
             return str(loss)
         self.config = replace(self.config, micro_batch_tokens=budget // 2)  # type: ignore[call-arg]

@@ -51,7 +51,7 @@ class RoleModel(nn.Module):
         """What rules out the first of the wanted layouts."""
         self.fixed_rope_length = fixed_rope_length(source.config)
         self._longest_row = longest_packed_row(self.backbone.config)
-        self._budget = config.micro_batch_tokens
+        self._budget = config.token_budget
         self._seen: list[Tensor] | None = None
 
     @property

@@ -37,7 +37,7 @@ class Reference(Offloadable):
     @torch.no_grad()
     def _infer(self, sequences: Sequence[Tokens]) -> list[Floats]:
         outputs: dict[int, Floats] = {}
-        for indices in micro_batches(sequences, self.config.micro_batch_tokens):
+        for indices in micro_batches(sequences, self.config.token_budget):
             batch = [sequences[index] for index in indices]
             logprobs, _ = self.model(batch)
             reads = [len(tokens.reads) for tokens in batch]

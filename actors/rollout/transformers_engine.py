@@ -65,7 +65,7 @@ class TransformersEngine(Offloadable):
         """One whole batch, since transformers' `generate` takes no row in or out on the way."""
         waiting = sorted(self._waiting, key=lambda each: -len(each.prompt.ids))
         width, longest = len(waiting[0].prompt.ids), max(each.max_new_tokens for each in waiting)
-        count = max(self._config.micro_batch_tokens // (width + longest), 1)
+        count = max(self._config.token_budget // (width + longest), 1)
         if (fixed := self.model.fixed_rope_length) and width + longest > fixed:
             count = 1  # The longest row would choose the RoPE of all.
         batch, self._waiting = waiting[:count], waiting[count:]

@@ -120,7 +120,7 @@ class Trainer:
     ) -> Iterator[tuple[list[int], list[Tokens]]]:
         """Micro-batches as (example indices, their sequences), equally many on all ranks."""
         stand_ins = [example[0] if len(example) == 1 else _joined(example) for example in examples]
-        plan = micro_batches(stand_ins, self.config.micro_batch_tokens)
+        plan = micro_batches(stand_ins, self.config.token_budget)
         count = self.engine.most(len(plan))
         for indices in plan + [[]] * (count - len(plan)):
             yield indices, [tokens for index in indices for tokens in examples[index]] or _FILLER

@@ -178,7 +178,7 @@ class RoleQueue(ABC, Generic[R, In, Out]):
         """The next entries, until a replica that still owes these has its share."""
         if not self._waiting:
             return []
-        budget = _PASSES_A_CALL * getattr(self._group.config, "micro_batch_tokens", math.inf)
+        budget = _PASSES_A_CALL * getattr(self._group.config, "token_budget", math.inf)
         share = min(self._unfinished / replicas, budget)
         taken, cost = list[_Entry](), sum(entry.cost for entry in owed)
         while self._waiting:

@@ -100,7 +100,7 @@ class ModelRewarder(Rewarder, Offloadable):
 
         values: dict[int, float] = {}
         with torch.inference_mode():
-            for batch in micro_batches(sequences, self.config.micro_batch_tokens):
+            for batch in micro_batches(sequences, self.config.token_budget):
                 outputs = self.model([sequences[i] for i in batch]).float() - self.model.offset
                 values.update(zip(batch, outputs.tolist(), strict=True))
                 self.report_progress()

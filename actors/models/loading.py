@@ -161,12 +161,18 @@ def _causal_checkpoint(role: str, config: ModelConfig, dry: bool) -> SavedWeight
 
 def _checkpoint(role: str, source: ModelSource, dry: bool) -> SavedWeights:
     checkpoint = SavedWeights.read(source, dry=dry)
+    if not dry:
+        require_weights(role, checkpoint)
+    return checkpoint
+
+
+def require_weights(role: str, checkpoint: SavedWeights) -> None:
+    source = checkpoint.source
     if not checkpoint.complete and Path(source.base).is_dir():
         raise InputError(
             f"{role}: the folder {source.base!r} has no model.safetensors or pytorch_model.bin, "
             "or lacks one of their shards. Fetch or save the model again"
         )
-    return checkpoint
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from actors.config import WorkersConfig
 from actors.errors import InputError, RunError
 from orchestrator.cluster.ray_worker import RayWorker
+from orchestrator.cluster.survey import with_gpu_memory
 from orchestrator.plan import placement as plan
 
 _AUTOSCALING_WAIT = 600.0
@@ -38,6 +39,9 @@ class RayCluster:
 
     def run(self, driver: Coroutine[Any, Any, T]) -> T:
         return asyncio.run(driver)
+
+    def nodes(self) -> list[plan.Node]:
+        return with_gpu_memory(_nodes())
 
     async def reserve(self, workers: Mapping[str, int]) -> None:
         wanted = [

@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from actors.errors import RunError
 from orchestrator.cluster.host import Host
-from orchestrator.plan.placement import Colocation
+from orchestrator.plan.placement import Colocation, Node
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -29,10 +29,13 @@ class Process(NamedTuple):
 class WorkerLost(RunError):
     """A worker died, hung or crashed. Another might succeed."""
 
-    def __init__(self, role: str, message: str, out_of_memory: bool = False) -> None:
+    def __init__(
+        self, role: str, message: str, out_of_memory: bool = False, phase: str = ""
+    ) -> None:
         super().__init__(message)
         self.role = role
         self.out_of_memory = out_of_memory
+        self.phase = phase
 
 
 class Worker(ABC, Generic[R]):
@@ -49,6 +52,8 @@ class Worker(ABC, Generic[R]):
         """How it failed."""
         self.busy = 0.0
         """Seconds spent in its role's methods."""
+        self.phase = "loading"
+        """What it was last given to do."""
 
     async def call(
         self, method: Callable[[R], T], at_least: float = 0, concurrent: bool = False
@@ -79,8 +84,10 @@ class Worker(ABC, Generic[R]):
 
     def lose(self, what: str, out_of_memory: bool = False) -> WorkerLost:
         self.kill()
+        if out_of_memory:
+            what = f"ran out of memory in its {self.phase} phase, and {what}"
         story = f"{self.role} worker {self.rank} {what}"
-        self.loss = self.loss or WorkerLost(self.role, story, out_of_memory)
+        self.loss = self.loss or WorkerLost(self.role, story, out_of_memory, self.phase)
         return self.loss
 
 
@@ -88,6 +95,9 @@ class Cluster(Protocol):
     """Where workers run."""
 
     colocations: list[Colocation]
+
+    def nodes(self) -> list[Node]:
+        """What is free on each, and how large its GPUs are."""
 
     async def reserve(self, workers: Mapping[str, int]) -> None:
         """Make room for roles of these sizes: for all of them, or none and an InputError."""

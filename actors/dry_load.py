@@ -1,35 +1,34 @@
 """What can be known about a model before its weights load."""
 
 import math
+from typing import Any
 
 from actors.bridge import Vocabulary
 from actors.config import ModelConfig, TrainerConfig
 from actors.hub.source import ModelSource
 from actors.models.heads import SavedWeights
-
-
-def parameter_count(source: ModelSource) -> int:
-    """From the checkpoint's header if it is at hand, and else from an empty model."""
-    if shapes := SavedWeights.read(source, dry=True).shapes:
-        # Old checkpoints also hold each layer's causal mask, of shape [1, 1, context, context].
-        masks = [s for s in shapes.values() if not s or (len(s) == 4 and s[:2] == (1, 1))]
-        return sum(map(math.prod, shapes.values())) - sum(map(math.prod, masks))
-
-    from transformers import AutoModel, AutoModelForCausalLM
-
-    from actors.models.classes import empty_model
-
-    generates = any(
-        name.endswith(("CausalLM", "LMHeadModel")) for name in source.config.architectures or ()
-    )
-    model = empty_model(AutoModelForCausalLM if generates else AutoModel, source)
-    return int(model.num_parameters())
+from actors.types.shape import ModelShape
 
 
 def check_model(
     role: str, config: ModelConfig, vocabulary: Vocabulary | None = None, *, ranks: bool = False
 ) -> None:
-    """Raise the InputError that loading would, by loading without weights.
+    """Raise the InputError that loading would, by loading without weights."""
+    require_weights(role, config)
+    dry_load(role, config, vocabulary, ranks=ranks)
+
+
+def require_weights(role: str, config: ModelConfig) -> None:
+    """Refuse a folder that lacks them."""
+    from actors.models import loading
+
+    loading.require_weights(role, SavedWeights.read(ModelSource.resolve(role, config), dry=True))
+
+
+def dry_load(
+    role: str, config: ModelConfig, vocabulary: Vocabulary | None = None, *, ranks: bool = False
+) -> Any:
+    """The role's model on the meta device. Its config is enough for that.
 
     `role` is policy, reference, critic or rewards.NAME; or model, which `ranks` in `parley rm`.
     """
@@ -40,11 +39,73 @@ def check_model(
 
         check_settings(role, config)
     if role == "critic":
-        loading.load_value_model(role, config, dry=True)
-    elif ranks or role.startswith("reward"):
+        return loading.load_value_model(role, config, dry=True)
+    if ranks or role.startswith("reward"):
         label = getattr(config, "label", None)
-        loading.load_score_model(role, config, label=label, new_head=ranks, dry=True)
-    else:
-        added = getattr(config, "add_tokens", [])
-        size = (vocabulary or Vocabulary.load(role, config, added)).size
-        loading.load_language_model(role, config, vocab_size=size, grow=bool(added), dry=True)
+        return loading.load_score_model(role, config, label=label, new_head=ranks, dry=True)
+    added = getattr(config, "add_tokens", [])
+    size = (vocabulary or Vocabulary.load(role, config, added)).size
+    return loading.load_language_model(role, config, vocab_size=size, grow=bool(added), dry=True)
+
+
+def shape_of(model: Any) -> ModelShape:
+    """Of what `dry_load` gives."""
+    from torch import nn
+
+    text, modules = model.source.config.get_text_config(), list(model.backbone.modules())
+    tables = {each.weight for each in modules if isinstance(each, nn.Embedding)}
+    inner = [each for each in model.backbone.parameters() if each not in tables]
+    width = _setting(text, "hidden_size", default=max(each.shape[-1] for each in tables or inner))
+    layers, heads = _setting(text, "num_hidden_layers"), _setting(text, "num_attention_heads")
+    kv_heads = _setting(text, "num_key_value_heads", default=heads)
+    head_width = _setting(text, "head_dim", default=width // heads)
+    cached = 2 * kv_heads * head_width
+    if latent := _setting(text, "kv_lora_rank", default=0):
+        cached, kv_heads = latent + _setting(text, "qk_rope_head_dim", default=0), 1
+    kinds = getattr(text, "layer_types", None) or ["full_attention"] * layers
+    attending = sum("attention" in kind and "linear" not in kind for kind in kinds)
+
+    experts = _setting(text, "num_local_experts", "num_experts", "n_routed_experts")
+    chosen = _setting(text, "num_experts_per_tok", default=experts)
+    matrices = [each for each in inner if each.ndim == 2]
+    stacked = sum(each.numel() for each in inner if each.ndim == 3 and len(each) == experts)
+    # torch's own norms are one kernel. Those of queries and keys are as wide as one head.
+    norms = [
+        weight.numel() if weight.numel() != head_width else (heads + kv_heads) * head_width // 2
+        for each in modules
+        if (weight := getattr(each, "weight", None)) is not None and weight.ndim == 1
+        if not isinstance(each, nn.LayerNorm | nn.RMSNorm)
+    ]
+    sizes = [(each.numel(), each.requires_grad) for each in model.parameters()]
+    return ModelShape(
+        parameters=sum(size for size, _ in sizes),
+        trained=sum(size for size, trains in sizes if trains),
+        active=sum(each.numel() for each in matrices) + math.ceil(stacked * chosen / experts),
+        largest=max(size for size, _ in sizes),
+        adapter=sum(sum(each.shape) for each in matrices),
+        layers=layers,
+        width=width,
+        heads=heads,
+        normalized=sum(norms),
+        cached=cached * attending,
+        kv_heads=kv_heads,
+        logits=len(model.token_head.weight) if hasattr(model, "token_head") else 0,
+        bits=_bits(model.source),
+    )
+
+
+def _setting(config: Any, *names: str, default: int = 1) -> int:
+    """The first of these that is a count. Of one that has a value for each layer, the largest."""
+    for name in names:
+        value = getattr(config, name, None)
+        if isinstance(value := max(value) if value and isinstance(value, list) else value, int):
+            return value or default
+    return default
+
+
+def _bits(source: ModelSource) -> int | None:
+    if not source.quantization:
+        return None
+    stated = getattr(source.config, "quantization_config", None) or {}
+    small = stated.get("load_in_4bit") or "fp4" in source.quantization
+    return int(stated.get("bits") or (4 if small else 8))

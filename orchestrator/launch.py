@@ -1,12 +1,14 @@
 """From a config to a finished run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from actors.bridge import SupervisedCodec
 from actors.errors import InputError
 from orchestrator.algorithm import kl
 from orchestrator.check import check
+from orchestrator.check.memory import plan_memory, with_settings
 from orchestrator.check.preflight import Preflight
 from orchestrator.checkpoint.cursor import keep_rows_per_step
 from orchestrator.checkpoint.store import Checkpoint, Checkpoints
@@ -25,6 +27,7 @@ from orchestrator.config.schema import (
     TrainConfig,
     trained_role,
 )
+from orchestrator.plan.sizing import Sizes
 from orchestrator.run import sizes
 from orchestrator.run.recovery import Recovery
 from orchestrator.run.runner import Runner
@@ -59,8 +62,10 @@ def launch(config: JobConfig) -> int | None:
                 signals.install()
                 retries, keep = config.run.max_retries, config.checkpoint.keep
                 site = Site(cluster, journal, journal.timeline, journal.logs, folder.mark, retries)
-                fleet = Fleet(site, sizes.recall(folder, config))
-                stage = _stage(preflight, fleet, journal)
+                workers = sizes.recall(folder, config)
+                fleet = Fleet(site, workers)
+                sized = with_settings(config, _planned(preflight, workers, cluster, journal))
+                stage = _stage(sized, preflight, fleet, journal)
                 recovery = Recovery(stage, fleet, journal, preflight.provenance(), keep)
                 cluster.run(
                     Runner(config, stage, fleet, journal, recovery, signals).run(checkpoint)
@@ -80,8 +85,31 @@ def _cluster(config: JobConfig) -> Iterator[Cluster]:
         yield RayCluster(config.roles(), config.run.wait_for_nodes)
 
 
-def _stage(preflight: Preflight, fleet: Fleet, journal: Journal) -> Stage:
-    config, train, held_out = preflight.config, preflight.train, preflight.held_out
+def _planned(
+    preflight: Preflight, workers: Mapping[str, int], cluster: Cluster, journal: Journal
+) -> Mapping[str, Sizes]:
+    """The sizes for this cluster. They are not stored, so a run that moves gets new ones."""
+    config = with_settings(preflight.config, {r: {"workers": n} for r, n in workers.items()})
+    nodes, wants_gpus = cluster.nodes(), any(each.gpus for each in cluster.colocations)
+    gpus = [node for node in nodes if node.free.get("GPU")]
+    if wants_gpus and not (gpus and all(node.gpu_memory for node in gpus)):
+        journal.note("The GPUs' size is not known, so there is no memory plan: sizes are fixed.")
+        return {}
+    # Nodes that are yet to start are taken to be like those that have.
+    for copies in (0, 1, 3, 15, 63) if config.run.wait_for_nodes else (0,):
+        offered = [*nodes, *(replace(n, id=f"{n.id}/{i}") for i in range(copies) for n in gpus)]
+        with suppress(InputError):  # If there is no room, reserving it says so.
+            plan, misfit = plan_memory(preflight, config, offered, bool(gpus))
+            for role, chosen in plan.sizes.items():
+                journal.note(f"{role} gets " + " ".join(f"{k}={n}" for k, n in chosen.items()))
+            if misfit:
+                journal.warn(misfit, f"this run may run out of memory.\n{misfit}")
+            return plan.sizes
+    return {}
+
+
+def _stage(config: JobConfig, preflight: Preflight, fleet: Fleet, journal: Journal) -> Stage:
+    train, held_out = preflight.train, preflight.held_out
     assert train is not None
     vocabulary = preflight.roles[trained_role(preflight.stage)].vocabulary
     if isinstance(config, TrainConfig):

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from actors.dry_load import check_model
+from actors.dry_load import dry_load, require_weights, shape_of
 from orchestrator.check.ppo import check_ppo
 from orchestrator.check.preflight import Preflight
 from orchestrator.check.supervised import check_supervised
@@ -15,22 +15,25 @@ from orchestrator.config.schema import (
 )
 
 
-def check(config: JobConfig) -> Preflight:
+def check(config: JobConfig, elsewhere: bool = False) -> Preflight:
     """Raises nothing: the problems are among the preflight."""
+    preflight = Preflight(config, elsewhere)
     if isinstance(config, TrainConfig):
-        preflight = check_ppo(config)
+        check_ppo(preflight, config)
     else:
         assert isinstance(config, SupervisedConfig)
-        preflight = check_supervised(config)
+        check_supervised(preflight, config)
     for role, found in preflight.roles.items():
-        refused = any(problem.startswith(f"{role}: ") for problem in preflight.problems)
-        if not refused and not role.startswith("rewards."):  # A rewarder checks itself.
+        if not any(problem.startswith(f"{role}: ") for problem in preflight.problems):
             with preflight.collecting():
+                with preflight.if_here():
+                    require_weights(role, found.config)
                 ranks = isinstance(config, RmConfig)
-                check_model(role, found.config, found.vocabulary, ranks=ranks)
+                found.shape = shape_of(dry_load(role, found.config, found.vocabulary, ranks=ranks))
     for name in config.run.loggers:
-        if not importlib.util.find_spec(name):
+        if not elsewhere and not importlib.util.find_spec(name):
             preflight.add_problems(f"run.loggers: {name} is not installed. Run: pip install {name}")
-    if not preflight.problems and not preflight.held_out and config.eval.every != EvalConfig.every:
+    evaluates = preflight.held_out or preflight.problems or not preflight.train
+    if not evaluates and config.eval.every != EvalConfig.every:
         preflight.warnings.append("eval.every: there are no held-out rows. Set data.eval.")
     return preflight

@@ -15,23 +15,21 @@ from actors.bridge.markup import Markup
 from actors.config import ModelConfig
 from actors.errors import InputError
 from actors.hub.source import ModelSource, fixed_rope_length
-from actors.rewards import rewarder_class
+from actors.rewards import Rewarder, rewarder_class
+from actors.rewards.kinds.model import ModelRewarder
 from actors.types.transcript import Row
 from orchestrator.algorithm.rewards import RewardMix
-from orchestrator.check.preflight import Preflight
+from orchestrator.check.preflight import USUAL_PROMPT_LIMIT, Preflight
 from orchestrator.check.prompts import check_prompts, check_template_args
 from orchestrator.config.job import job_id
 from orchestrator.config.schema import TrainConfig
 from orchestrator.data import Examples, Prompting, load_prompts
 
-_USUAL_PROMPT_LIMIT = 8192  # An engine reserves memory by the limit, so it should not be vast.
 
-
-def check_ppo(config: TrainConfig) -> Preflight:
-    preflight = Preflight(config)
+def check_ppo(preflight: Preflight, config: TrainConfig) -> None:
     preflight.identity["the use of a critic (algorithm.advantage)"] = config.algorithm.needs_critic
     codecs = role_codecs(preflight, config)
-    embedded = config.run.address is None and job_id() is None
+    embedded = config.run.address is None and job_id() is None and not preflight.elsewhere
     may_have_vllm = not embedded or importlib.util.find_spec("vllm") is not None
     markup = None
     if "policy" in codecs:
@@ -45,7 +43,7 @@ def check_ppo(config: TrainConfig) -> Preflight:
         if (source := getattr(config.data, key)) is None:
             continue
         rows = None
-        with preflight.collecting():
+        with preflight.collecting(), preflight.reading(source, f"data.{key}"):
             prompting = Prompting.of(config.data, markup)
             rows = load_prompts(source, config.data.prompt_key, f"data.{key}", prompting)
             if preflight.max_prompt_tokens:
@@ -53,7 +51,10 @@ def check_ppo(config: TrainConfig) -> Preflight:
         setattr(preflight, target, rows)
         for name, rewarder in config.rewards.items():
             columns = None if rows is None else rows.columns
-            preflight.add_problems(*rewarder_class(rewarder.kind).check(name, rewarder, columns))
+            kind = rewarder_class(rewarder.kind)
+            # All that a reward model's own check adds is the dry load, which every role gets.
+            checker = Rewarder if kind is ModelRewarder else kind
+            preflight.add_problems(*checker.check(name, rewarder, columns))
         if rows and any(rewarder.where for rewarder in config.rewards.values()):
             _check_filters(preflight, f"data.{key}", rows, RewardMix(config.rewards))
     _check_contexts(preflight, config, codecs)
@@ -62,7 +63,6 @@ def check_ppo(config: TrainConfig) -> Preflight:
         preflight.add_problems(
             "rollout.engine: vLLM is not installed. Install Parley's vllm extra."
         )
-    return preflight
 
 
 def role_codecs(preflight: Preflight, config: TrainConfig) -> dict[str, Codec]:
@@ -151,7 +151,7 @@ def _prompt_budget(config: TrainConfig, context: int) -> int:
             f"rollout.max_new_tokens: {new} tokens{prompt} do not fit the policy's context of "
             f"{context}. Lower it."
         )
-    return stated or min(context - new, _USUAL_PROMPT_LIMIT)
+    return stated or min(context - new, USUAL_PROMPT_LIMIT)
 
 
 def _check_contexts(preflight: Preflight, config: TrainConfig, codecs: dict[str, Codec]) -> None:

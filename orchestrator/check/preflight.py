@@ -1,36 +1,42 @@
 """What the preflight found, which is also what a run starts from."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from actors.bridge import Vocabulary
 from actors.config import ModelConfig, TrainerConfig
-from actors.dry_load import parameter_count
 from actors.errors import InputError
 from actors.hub.source import ModelSource
+from actors.models.heads import SavedWeights
+from actors.types.shape import ModelShape
 from orchestrator.checkpoint.identity import model_identity
 from orchestrator.config.schema import STAGES, JobConfig, TrainConfig, trained_role
+from orchestrator.config.sources import parse_sources
 from orchestrator.data import Examples
-from orchestrator.plan.memory import estimate_gib
+
+USUAL_PROMPT_LIMIT = 8192  # An engine reserves memory by the limit, so it should not be vast.
 
 
 @dataclass
 class RolePreflight:
     config: ModelConfig
     vocabulary: Vocabulary
-    parameters: int
-    gib: float
-    """Estimated memory of one worker."""
+    shape: ModelShape | None = None
+    """Known once its model has loaded without weights."""
     crossing: str = ""
     longest_prompt: int | None = None
+    longest_example: int = 0
+    """Tokens of a demonstration, or of both sides of a pair."""
 
 
 @dataclass
 class Preflight:
     config: JobConfig
+    elsewhere: bool = False
+    """The run is for another cluster, which may have weights, data and packages that we lack."""
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     roles: dict[str, RolePreflight] = field(default_factory=dict)
@@ -49,6 +55,29 @@ class Preflight:
         except InputError as error:
             self.add_problems(str(error))
 
+    @contextmanager
+    def if_here(self) -> Iterator[None]:
+        """For a problem that another cluster need not have. There, it is only a warning."""
+        try:
+            yield
+        except InputError as error:
+            if not self.elsewhere:
+                raise
+            self.warnings.append(f"not checked from here: {error}")
+
+    def reading(self, source: Any, key: str) -> AbstractContextManager[None]:
+        """Rows that are not on this machine may well be on the cluster."""
+        here = all(Path(each.path).expanduser().exists() for each in parse_sources(source, key))
+        return nullcontext() if here else self.if_here()
+
+    @property
+    def has_shapes(self) -> bool:
+        """Whether enough is known for a memory plan."""
+        roles = self.config.roles().items()
+        found = [self.roles.get(role) for role, each in roles if isinstance(each, ModelConfig)]
+        lengths = self.max_prompt_tokens or not isinstance(self.config, TrainConfig)
+        return bool(lengths) and all(each and each.shape for each in found)
+
     def add_problems(self, *problems: str) -> None:
         self.problems += [problem for problem in problems if problem not in self.problems]
 
@@ -56,11 +85,10 @@ class Preflight:
         vocabulary = self._vocabulary(role, config)
         source = ModelSource.resolve(role, config)
         try:
-            parameters = parameter_count(source)
+            SavedWeights.read(source, dry=True)
         except InputError as error:
             raise InputError(f"{role}: {error}") from None
-        gib = estimate_gib(config, source.config, parameters)
-        self.roles[role] = RolePreflight(config, vocabulary, parameters, gib)
+        self.roles[role] = RolePreflight(config, vocabulary)
         prefix = "" if role == "model" else f"{role}."
         self.identity[f"{prefix}model"] = model_identity(source)
         self.identity[f"{prefix}model's tokenizer"] = vocabulary.fingerprint

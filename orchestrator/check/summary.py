@@ -19,6 +19,8 @@ def show(console: Console, preflight: Preflight) -> None:
         if rows:
             say(console, f"{key}: {len(rows):,} row{'s' * (len(rows) > 1)}")
 
+
+def show_colocations(console: Console, preflight: Preflight) -> None:
     roles = preflight.config.roles()
     workers = {role: config.workers for role, config in roles.items()}
     say(console, "\nPlacement on a cluster with GPUs:")
@@ -27,6 +29,7 @@ def show(console: Console, preflight: Preflight) -> None:
         line = f"  {colocation.describe(colocation.slots(workers))}{turns}"
         say(console, textwrap.fill(line, console.width, subsequent_indent="    "))
     say(console, "Without GPUs, roles that reserve no cpus take turns with all cores.")
+    say(console, "For each GPU's memory, name a cluster, as in --cluster 2x8xH100.")
 
 
 def _show_roles(console: Console, roles: Mapping[str, RolePreflight]) -> None:
@@ -45,7 +48,14 @@ def _show_roles(console: Console, roles: Mapping[str, RolePreflight]) -> None:
         table.add_row(*(row[heading] for heading in headings))
     console.print()
     console.print(table)
-    say(console, "\nGiB is a rough estimate for one worker, with `dtype: auto` as half precision.")
+    console.print()
+
+
+def _rounded(count: int) -> str:
+    size, unit = next(
+        (s, u) for s, u in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (1, "")) if count >= s
+    )
+    return f"{count / size:.1f}{unit}"
 
 
 def _figures(role: str, found: RolePreflight) -> dict[str, str]:
@@ -56,5 +66,5 @@ def _figures(role: str, found: RolePreflight) -> dict[str, str]:
         "vocabulary": f"{found.vocabulary.size:,}",
         "context": "no limit" if context == NO_LIMIT else f"{context:,}",
         "longest prompt": f"{found.longest_prompt:,}" if found.longest_prompt else "",
-        "GiB": f"{found.gib:.1f}",
+        "parameters": _rounded(found.shape.parameters) if found.shape else "",
     }

@@ -25,14 +25,14 @@ from orchestrator.data import (
 )
 from orchestrator.data.records import fold
 
-Flaw = Callable[[Any], str | None]
+Flaw = Callable[[Any], tuple[str | None, int]]
+"""From an example to what is wrong with it, and its tokens."""
 _CUT = "cut"
 """The one flaw with which a row is still used."""
 
 
-def check_supervised(config: SupervisedConfig) -> Preflight:
-    preflight, data = Preflight(config), config.data
-    pairs = isinstance(config, RmConfig)
+def check_supervised(preflight: Preflight, config: SupervisedConfig) -> None:
+    data, pairs = config.data, isinstance(config, RmConfig)
     flaw: Flaw | None = None
     markup = None
     with preflight.collecting():
@@ -46,7 +46,7 @@ def check_supervised(config: SupervisedConfig) -> Preflight:
     load = load_pairs if pairs else load_demonstrations
 
     def usable(source: Any, key: str) -> Examples[Any] | None:
-        with preflight.collecting():
+        with preflight.collecting(), preflight.reading(source, key):
             examples: Examples[Any] = load(source, data.prompt_key, key, Prompting.of(data, markup))
             if "tools" in examples.columns:
                 check_tools(preflight, key, (example.row for example in examples))
@@ -59,7 +59,6 @@ def check_supervised(config: SupervisedConfig) -> Preflight:
         preflight.held_out = usable(data.eval, "data.eval")
     elif data.holdout and preflight.train:
         preflight.train, preflight.held_out = preflight.train.split(data.holdout, config.run.seed)
-    return preflight
 
 
 def _check_question(preflight: Preflight, key: str, row: Row) -> None:
@@ -77,9 +76,11 @@ def _without_flawed(
     preflight: Preflight, key: str, examples: Examples[Any], flaw: Flaw
 ) -> Examples[Any]:
     skipped: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    found = preflight.roles["model"]
     for position, example in enumerate(examples):
         try:
-            reason = flaw(example)
+            reason, tokens = flaw(example)
+            found.longest_example = max(found.longest_example, tokens)
         except ContextOverflow:
             reason = "a response does not fit the model's context"
         except InputError as error:
@@ -101,15 +102,16 @@ def _without_flawed(
     return kept
 
 
-def _pair_flaw(codec: ScorerCodec, pair: Pair) -> str | None:
+def _pair_flaw(codec: ScorerCodec, pair: Pair) -> tuple[str | None, int]:
     chosen, rejected = (codec.encode(side) for side in pair.transcripts)
     if np.array_equal(chosen.ids, rejected.ids):
-        return "the model sees the two sides as equal"
-    return _CUT if chosen.counts["cut"] or rejected.counts["cut"] else None
+        return "the model sees the two sides as equal", 0
+    cut = chosen.counts["cut"] or rejected.counts["cut"]
+    return _CUT if cut else None, len(chosen.ids) + len(rejected.ids)
 
 
-def _demonstration_flaw(codec: SupervisedCodec, example: Demonstration) -> str | None:
+def _demonstration_flaw(codec: SupervisedCodec, example: Demonstration) -> tuple[str | None, int]:
     tokens = codec.encode(example.row.prompt, example.response, example.row.tools)
     if not len(tokens.reads):
-        return "the response has no tokens"
-    return _CUT if tokens.counts["cut"] else None
+        return "the response has no tokens", 0
+    return _CUT if tokens.counts["cut"] else None, len(tokens.ids)

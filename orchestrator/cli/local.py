@@ -48,16 +48,33 @@ def check(
     config: Config,
     overrides: Overrides = None,
     stage: Annotated[str, typer.Option(help="train, sft or rm.")] = "train",
+    cluster: Annotated[
+        str | None,
+        typer.Option(metavar="2x8xH100", help="Plan memory for nodes x GPUs x a kind or size."),
+    ] = None,
 ) -> None:
     """Find a config's problems without loading weights, and show the placement."""
     from orchestrator.check import check as check_config
-    from orchestrator.check.summary import show
+    from orchestrator.check.memory import as_named, plan_memory
+    from orchestrator.check.memory_summary import show_plan
+    from orchestrator.check.summary import show, show_colocations
     from orchestrator.config.loader import load
     from orchestrator.config.schema import schema_of
+    from orchestrator.plan.hardware import parse_cluster
 
-    preflight = check_config(load(schema_of(stage), config, overrides or ()))
+    nodes = None if cluster is None else parse_cluster(cluster)
+    loaded = load(schema_of(stage), config, overrides or ())
+    preflight = check_config(loaded, elsewhere=bool(nodes))
     console = terminal.console()
     show(console, preflight)
+    if not nodes:
+        show_colocations(console, preflight)
+    elif preflight.has_shapes:
+        with preflight.collecting():
+            plan, misfit = plan_memory(preflight, as_named(loaded, nodes), nodes)
+            show_plan(console, plan)
+            if misfit:
+                preflight.add_problems(f"it does not fit {cluster}.\n{misfit}")
     for warning in preflight.warnings:
         terminal.warn(console, warning)
     if preflight.problems:

@@ -12,6 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from actors.config import WorkersConfig
 from actors.errors import RunError
 from actors.rendezvous import World
+from orchestrator.cluster import out_of_memory
 from orchestrator.cluster.device_lock import DeviceLock
 from orchestrator.cluster.tasks import together
 from orchestrator.cluster.worker import Cluster, Process, Worker, WorkerLost
@@ -22,10 +23,6 @@ Build = Callable[[Any, World], R]
 """Makes a role in its worker, from the role's config as that now stands."""
 
 _LOADING = 1800.0  # Seconds that loading may take, however short the role's `timeout` is.
-_MEMORY_ADVICE = (
-    ". To use less memory, try lora, gradient_checkpointing, zero_stage=3 with more workers, "
-    "or offload; for a frozen model, quantize or more gpus"
-)
 
 
 class Events(Protocol):
@@ -92,7 +89,7 @@ class WorkerGroup(Generic[R]):
         async with self._device.held_by(self):
             timer = self._site.timer
             for worker in self.workers:
-                worker.busy = 0.0
+                worker.busy, worker.phase = 0.0, activity
             with timer.span(self.name, activity):
                 yield
             if activity != "sync":  # That is waiting for each other, and has a phase of its own.
@@ -109,21 +106,24 @@ class WorkerGroup(Generic[R]):
         await self._shift("wake")
 
     def give_up(self, loss: WorkerLost, attempts: int) -> RunError:
-        advice = _MEMORY_ADVICE if loss.out_of_memory else ""
-        return RunError(f"{loss} (attempts: {attempts}; see {self._site.logs}){advice}")
+        story = f"{loss} (attempts: {attempts}; see {self._site.logs})"
+        if loss.out_of_memory:
+            config = replace(self.config, workers=self.size)
+            story += f". {out_of_memory.advice(self.name, config, loss.phase)}"
+        return RunError(story)
 
     def learn_from(self, loss: WorkerLost) -> str:
         """Make the failure less likely to repeat. Returns the story, for the log."""
-        budget = getattr(self.config, "token_budget", 1)
-        if not loss.out_of_memory or budget == 1:
-            return str(loss)
-        self.config = replace(self.config, micro_batch_tokens=budget // 2)  # type: ignore[call-arg]
-        return f"{loss}; micro_batch_tokens is now {budget // 2}"
+        sizes = out_of_memory.smaller(self.config) if loss.out_of_memory else {}
+        self.config = replace(self.config, **sizes)
+        return "; ".join([str(loss), *(f"{key} is now {size}" for key, size in sizes.items())])
 
     async def _shift(self, hook: str) -> None:
         if self._need.gpus and self._need.computes:
             with suppress(WorkerLost):  # The group's next call finds it among the `losses`.
-                ready = (worker for worker in self.workers if worker.ready)
+                ready = [worker for worker in self.workers if worker.ready]
+                for worker in ready:
+                    worker.phase = hook
                 await together(worker.ask(lambda host: host.hook(hook)) for worker in ready)
 
     async def _start_missing(self) -> None:

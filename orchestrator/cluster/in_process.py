@@ -6,6 +6,7 @@ of users' rules work. The driver's event loop moves to another thread.
 
 import asyncio
 import gc
+import math
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -15,11 +16,14 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+import psutil
+
 from actors.config import WorkersConfig
-from actors.errors import InputError
+from actors.errors import InputError, RunError
+from orchestrator.cluster import out_of_memory
 from orchestrator.cluster.host import Host
 from orchestrator.cluster.worker import Process, Worker
-from orchestrator.plan.placement import Colocation, Need
+from orchestrator.plan.placement import Colocation, Need, Node
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -29,8 +33,11 @@ _Calls = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
 class InProcessWorker(Worker[R]):
     """It has no time limit, and an unforeseen error keeps its traceback and ends the run."""
 
-    def __init__(self, role: str, rank: int, gpus: Sequence[str], calls: _Calls) -> None:
-        super().__init__(role, rank, gpus)
+    def __init__(
+        self, role: str, config: WorkersConfig, gpus: Sequence[str], calls: _Calls
+    ) -> None:
+        super().__init__(role, 0, gpus)
+        self._config = config
         self._host: Host[R] = Host()
         self._calls = calls
 
@@ -47,7 +54,15 @@ class InProcessWorker(Worker[R]):
             return await asyncio.to_thread(request, self._host)
         answer: Future[T] = Future()
         self._calls.put((answer, partial(request, self._host)))
-        return await asyncio.wrap_future(answer)
+        try:
+            return await asyncio.wrap_future(answer)
+        except Exception as error:
+            if not out_of_memory.is_out_of_memory(error):
+                raise
+            # A second attempt would share this process with what the first one left.
+            advice = out_of_memory.advice(self.role, self._config, self.phase)
+            story = f"{self.role} ran out of memory in its {self.phase} phase: {error!r}"
+            raise RunError(f"{story}. {advice}") from error
 
 
 class InProcessCluster:
@@ -58,7 +73,13 @@ class InProcessCluster:
         needs = {name: Need(0, None, Need.of(each, False).computes) for name, each in roles.items()}
         self.colocations = [Colocation(name, {name: need}) for name, need in needs.items()]
         self._gpus = ["0"] if torch.cuda.is_available() else []
+        self._roles = roles
         self._calls: _Calls = SimpleQueue()
+
+    def nodes(self) -> list[Node]:
+        """A GPU gets no plan, because these roles do not leave it between their turns."""
+        free = {"CPU": math.inf, "memory": psutil.virtual_memory().available}
+        return [] if self._gpus else [Node("here", {}, free)]
 
     async def reserve(self, workers: Mapping[str, int]) -> None:
         if any(count > 1 for count in workers.values()):
@@ -68,7 +89,7 @@ class InProcessCluster:
         """Nothing is reserved."""
 
     async def spawn(self, role: str, rank: int, timeout: float) -> InProcessWorker[Any]:
-        return InProcessWorker(role, rank, self._gpus, self._calls)
+        return InProcessWorker(role, self._roles[role], self._gpus, self._calls)
 
     def run(self, driver: Coroutine[Any, Any, T]) -> T:
         with ThreadPoolExecutor(1, "driver") as thread, closing(asyncio.new_event_loop()) as loop:

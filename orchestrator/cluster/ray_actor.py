@@ -19,10 +19,10 @@ from actors.progress import report_progress, watch_progress
 from actors.weight_sync.channel_info import SyncFailed
 from orchestrator.cluster.heap import reuse_memory
 from orchestrator.cluster.host import Host
+from orchestrator.cluster.out_of_memory import is_out_of_memory
 from orchestrator.cluster.worker import Process
 
 T = TypeVar("T")
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
 
 class Crash(Exception):
@@ -70,7 +70,7 @@ class Actor:
             raise
         except Exception as error:
             traceback.print_exc()
-            full = isinstance(error, MemoryError) or any(w in str(error) for w in _OUT_OF_MEMORY)
+            full = is_out_of_memory(error)
             raise Crash(f"{type(error).__name__}: {error}", traceback.format_exc(), full) from None
 
 

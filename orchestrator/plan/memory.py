@@ -1,30 +1,222 @@
-"""A rough estimate of one worker's memory, from its model's config."""
+"""The bytes of one worker's tensors in each phase. `benchmarks/memory.py` measures the same."""
 
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Literal
 
-from actors.config import FrozenConfig, ModelConfig, TrainerConfig
+from actors.config import ModelConfig, RolloutConfig, TrainerConfig
+from actors.types.shape import ModelShape
 
-_QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.5}
-_SAVED_PER_LAYER = 18  # Hidden-sized activations that a transformer layer keeps for each token.
-_ADAM_BYTES = 12  # An fp32 copy of the weight, and two moments.
+GIB = 2**30
+Phase = Literal["load", "sync", "generate", "score", "train", "save"]
+Parts = dict[str, float]
+"""Bytes, by what they hold."""
+
+# These repeat numbers of the workers, whose modules import torch. A test holds them together.
+LOGIT_CHUNK = {"cpu": 2**26, "cuda": 2**28}
+LOGIT_BLOCK = {"cpu": 2**19, "cuda": 2**25}
+ZERO_DEFAULTS = {
+    "reduce_bucket_size": 2**25,
+    "sub_group_size": 10**9,
+    "stage3_max_live_parameters": 10**9,
+}
+_SAVED = 1.25
+"""Numbers that a layer saves for the backward pass, for each input or output of its matrices
+that is not the hidden state. A gated feed-forward block saves 4 for 3, and attention 5 for 4."""
+_CUDA_GRAPHS = 1.0 * GIB
+_SAMPLER_COPIES = 4  # Of each sequence's logits, in fp32.
 
 
-def estimate_gib(config: ModelConfig, model_config: Any, parameters: int) -> float:
-    """Weights, gradients, optimizer and one micro-batch. `auto` counts as half precision."""
-    text = model_config.get_text_config()
-    width = 4 if config.dtype == "fp32" else 2
-    layers = getattr(text, "num_hidden_layers", 1)
-    hidden = config.micro_batch_tokens * getattr(text, "hidden_size", 0) * width
-    if not isinstance(config, TrainerConfig):
-        quantize = config.quantize if isinstance(config, FrozenConfig) else "none"
-        weights = parameters * _QUANTIZED_BYTES.get(quantize, width)
-        return float(weights + hidden * _SAVED_PER_LAYER) / 2**30
+@dataclass(frozen=True)
+class Workload:
+    """A role that holds a model, and what passes through it. An engine holds the policy's."""
 
-    def sharded(from_stage: int) -> float:
-        return parameters / (config.workers if config.zero_stage >= from_stage else 1)
+    config: ModelConfig | RolloutConfig
+    shape: ModelShape
+    dtype: str
+    longest: int
+    """Tokens of the longest example. For an engine, of the longest that it accepts."""
+    step: int
+    """Most tokens of one step, over all workers."""
+    read: float = 1.0
+    """The share of the tokens that need logits."""
+    copied: float = 0
+    """For each token, the keys of shared prompts that attention copies for their samples."""
+    typical: int = 1
+    """Tokens that a running sequence has in an engine's cache."""
+    bucket: float = 0
+    """Bytes of a bucket of the weight sync, for the roles on either side of it."""
 
-    trained = 0.01 if config.lora else 1.0
-    weights = 0 if config.offload == "parameters" else width * sharded(3)
-    optimizer = 0 if config.offload != "none" else _ADAM_BYTES * trained * sharded(1)
-    kept = layers + _SAVED_PER_LAYER if config.gradient_checkpointing else layers * _SAVED_PER_LAYER
-    return float(weights + width * trained * sharded(2) + optimizer + hidden * kept) / 2**30
+    def width(self, gpu: float | None) -> int:
+        """Bytes of a number in the forward pass."""
+        return 4 if self.dtype == "fp32" or (self.dtype == "auto" and not gpu) else 2
+
+    @property
+    def tokens(self) -> int:
+        """Of the largest micro-batch. A long example runs alone, and a small step is one."""
+        share = self.step // self.config.workers + self.longest
+        return max(min(self.config.token_budget, share, self.step), self.longest)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    idle: float
+    """On its device while it waits, unless it leaves for the host."""
+    phases: dict[Phase, Parts]
+    """On its device, in the phases in which it works."""
+    parked: float
+    """On the host, if it takes turns on a GPU."""
+    host: dict[Phase, float] = field(default_factory=dict)
+    """What else it has on the host."""
+
+
+def footprint(workload: Workload, gpu: float | None) -> Footprint:
+    """On one of its devices. `gpu` is that GPU's bytes, or None on a CPU."""
+    config = workload.config
+    if isinstance(config, TrainerConfig):
+        return _trainer(workload, config, gpu)
+    if isinstance(config, RolloutConfig) and gpu and config.engine != "transformers":
+        return _vllm(workload, config, gpu)
+    return _frozen(workload, gpu)
+
+
+def _trainer(workload: Workload, config: TrainerConfig, gpu: float | None) -> Footprint:
+    shape, stage, ranks = workload.shape, config.zero_stage, config.workers
+    zero = ZERO_DEFAULTS | config.deepspeed.get("zero_optimization", {})
+    bucket, sub_group, live = (_number(zero[key], usual) for key, usual in ZERO_DEFAULTS.items())
+    compute = workload.width(gpu)
+    width = compute if stage else 4  # Without ZeRO, the weights stay in fp32 under autocast.
+    shard = shape.trained / (ranks if stage else 1)
+    largest = min(shape.largest, shape.trained)
+
+    state = {
+        "weights": width * shape.parameters / (ranks if stage == 3 else 1),
+        "optimizer": (12 if stage else 8) * shard,  # Two moments, and ZeRO's fp32 weights.
+    }
+    gradients = width * shape.trained if stage < 2 else 4 * shard
+    # The update flattens the gradient into an fp32 copy, and takes its norm in fp64.
+    flat = [0, (width + 4) * shard if width < 4 else 4 * shard, 0, 4 * min(shard, sub_group)][stage]
+    flat = max(flat, 8 * min(largest, shard) / (ranks if stage == 3 else 1) if stage else 0)
+    buffers = width * bucket * (stage >= 2) * (2 if gpu and stage == 2 and ranks > 1 else 1)
+    if stage == 3 and ranks > 1:
+        buffers += width * min(shape.parameters, live + shape.largest)
+    if width != compute:
+        buffers += compute * shape.active  # Autocast's copies.
+
+    offloaded = 0.0
+    if gpu and config.offload != "none":
+        offloaded = state.pop("optimizer") + (4 + width) * shard + (gradients if stage == 3 else 0)
+        gradients, flat = (0 if stage == 3 else gradients), 0
+        if config.offload == "parameters":
+            offloaded += state.pop("weights")
+    if stage == 3:
+        state["gradients"] = gradients  # Its buffer lasts from step to step.
+
+    backward = {
+        "gradients": gradients,
+        "activations": _activations(workload, config, compute) + _logits(workload, gpu),
+        # A whole tensor's gradient exists before it is added to the others.
+        "buffers": buffers + 2 * width * largest,
+    }
+    update = {"gradients": gradients + flat, "buffers": buffers * (stage == 3)}
+    phases: dict[Phase, Parts] = {
+        "load": state,
+        "score": state | {"activations": _forward(workload, gpu), "buffers": buffers},
+        "train": state | max(backward, update, key=lambda parts: sum(parts.values())),
+        "save": state | {"buffers": 8 * largest},
+    }
+    if workload.bucket:
+        phases["sync"] = state | {"buffers": sync_buffers(workload, gpu)}
+    host = dict.fromkeys(("sync", "generate", "score", "train"), offloaded)
+    # Every rank reads the whole model, and copies its share of a checkpoint.
+    ends = {"load": offloaded + width * shape.parameters * bool(gpu)}
+    ends["save"] = offloaded + 12 * shape.trained / ranks
+    idle = sum(state.values())
+    return Footprint(idle, phases, idle, host | ends)  # type: ignore[arg-type]
+
+
+def _frozen(workload: Workload, gpu: float | None) -> Footprint:
+    """A reference, a reward model, or an engine that is not vLLM on a GPU."""
+    config, shape, width = workload.config, workload.shape, workload.width(gpu)
+    engine = isinstance(config, RolloutConfig)
+    bits = {"8bit": 8, "4bit": 4}.get(getattr(config, "quantize", "none"), shape.bits)
+    weights: float = width * shape.parameters
+    if bits and not engine:  # Embeddings stay as they are, and scales take about half a bit.
+        plain = min(2 * shape.largest, shape.parameters)
+        weights = width * plain + (bits + 0.5) / 8 * (shape.parameters - plain)
+    state = {"weights": weights / max(config.gpus or 1, 1)}
+    working = state | {"activations": _forward(workload, gpu)}
+    phases: dict[Phase, Parts] = {"load": state, "score": working}
+    if engine:
+        phases = {
+            "load": state,
+            "sync": state | {"buffers": sync_buffers(workload, gpu)},
+            "generate": working | {"cache": width * shape.cached * workload.tokens},
+        }
+    return Footprint(state["weights"], phases, state["weights"])
+
+
+def _vllm(workload: Workload, config: RolloutConfig, gpu: float) -> Footprint:
+    """It fills its share with cache. Without a share, this is the least that it starts in."""
+    shape, width, parts = workload.shape, workload.width(gpu), config.tensor_parallel
+    weights = width * shape.parameters / parts
+    layer = width * (4 * shape.width + shape.active / shape.layers / shape.width / parts)
+    sampler = 4 * _SAMPLER_COPIES * shape.logits * (config.max_sequences or 1)
+    state = {"weights": weights, "activations": layer * config.token_budget + sampler}
+    state["buffers"] = _CUDA_GRAPHS
+    spare = (config.memory_share or 0) * gpu - sum(state.values())
+    state["cache"] = max(spare, cache_per_token(workload, gpu) * workload.longest)
+    syncing = {"weights": weights} if config.group else state  # Asleep, it has no cache.
+    phases: dict[Phase, Parts] = {
+        "load": state,
+        "sync": syncing | {"buffers": _CUDA_GRAPHS + sync_buffers(workload, gpu)},
+        "generate": state,
+    }
+    return Footprint(sum(state.values()), phases, weights)
+
+
+def cache_per_token(engine: Workload, gpu: float) -> float:
+    """On each of the engine's GPUs, which divide the heads of keys and values."""
+    assert isinstance(engine.config, RolloutConfig)
+    parts = min(engine.config.tensor_parallel, engine.shape.kv_heads)
+    return max(engine.width(gpu) * engine.shape.cached / parts, 1)
+
+
+def _saved_per_token(shape: ModelShape, width: int) -> float:
+    """By all layers, for the backward pass."""
+    inner = _SAVED * width * shape.active / shape.width
+    return inner + 4 * width * shape.width * shape.layers + 4 * shape.normalized
+
+
+def _activations(workload: Workload, config: TrainerConfig, width: int) -> float:
+    shape = workload.shape
+    copies = width * shape.cached * workload.copied
+    layer = (_saved_per_token(shape, width) + copies) / shape.layers
+    kept = width * shape.width if config.gradient_checkpointing else layer
+    # The layer that the backward pass is in also holds its activations' gradients.
+    working = layer * (1.25 if config.gradient_checkpointing else 0)
+    return workload.tokens * (shape.layers * kept + working)
+
+
+def _forward(workload: Workload, gpu: float | None) -> float:
+    """A pass without gradients, which holds a part of one layer at a time."""
+    layer = _saved_per_token(workload.shape, workload.width(gpu)) / workload.shape.layers
+    return workload.tokens * layer * 0.6 + _logits(workload, gpu)
+
+
+def _logits(workload: Workload, gpu: float | None) -> float:
+    logits, device = workload.tokens * workload.read * workload.shape.logits, ("cpu", "cuda")
+    chunk, block = (limit[device[bool(gpu)]] for limit in (LOGIT_CHUNK, LOGIT_BLOCK))
+    return 4 * min(logits, chunk) + 3 * 4 * min(logits, block)
+
+
+def sync_buffers(workload: Workload, gpu: float | None) -> float:
+    """A tensor travels whole, and each side holds it twice."""
+    return 2 * max(workload.bucket, workload.width(gpu) * workload.shape.largest)
+
+
+def _number(setting: object, usual: int) -> float:
+    """DeepSpeed also takes text, such as "5e8" or "auto"."""
+    try:
+        return float(str(setting))
+    except ValueError:
+        return usual

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from actors.config import ModelConfig, RolloutConfig, WorkersConfig
 
+ACCELERATOR = "ray.io/accelerator-type"
 _TOKEN_CPU = 0.001  # Ray refuses an empty reservation.
 
 
@@ -70,7 +71,7 @@ def colocations(roles: Mapping[str, WorkersConfig], cluster_has_gpus: bool) -> l
         colocation.needs[role] = Need.of(config, cluster_has_gpus)
         colocation.labels |= config.labels
         if config.accelerator:
-            colocation.labels["ray.io/accelerator-type"] = config.accelerator
+            colocation.labels[ACCELERATOR] = config.accelerator
     return list(found.values())
 
 
@@ -83,6 +84,8 @@ class Node:
     id: str
     labels: Mapping[str, str]
     free: Mapping[str, float]
+    gpu_memory: float = 0
+    """Bytes of each GPU. 0: it has none, or their size is not known."""
 
 
 def assign(wanted: Sequence[Colocation], nodes: Sequence[Node]) -> list[str] | None:
@@ -132,4 +135,4 @@ def _amounts(resources: Mapping[str, float]) -> str:
     shown = (
         (name, round(resources.get(name, 0), 1 if name == "CPU" else 2)) for name in ("GPU", "CPU")
     )
-    return ", ".join(f"{amount:g} {name}" for name, amount in shown)
+    return ", ".join(f"{amount:g} {name}" for name, amount in shown if amount < math.inf)

@@ -42,6 +42,10 @@ class Recovery:
             self._furthest = step
             self.forget_losses()
 
+    def is_fragile(self, step: int) -> bool:
+        """The next step ran out of memory before. If it does again, it should cost no others."""
+        return step == self._furthest and any(loss.out_of_memory for loss in self._losses)
+
     def forget_losses(self) -> None:
         """The rollbacks so far no longer count towards `run.max_retries`."""
         self._losses = []

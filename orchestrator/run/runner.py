@@ -95,8 +95,9 @@ class Runner:
         if (result := await self._unless_overdue(step)) is None:
             return
         self._recovery.finished(step)
+        fragile = self._recovery.is_fragile(step)
         try:
-            due = every and step % every == 0
+            due = fragile or (every and step % every == 0)
             if self._evaluation_is_due(step):
                 with timeline.phase("eval"):
                     due = await self._evaluate(step) or due
@@ -108,7 +109,7 @@ class Runner:
             seconds = time.perf_counter() - began
             self._remote.metrics = {**result.metrics, **timeline.drain(), "time/step": seconds}
             self._journal.stepped(step, self._remote.metrics, result.samples)
-        await self._recovery.saver.settle(wait=False)
+        await self._recovery.saver.settle(wait=fragile)
 
     async def _unless_overdue(self, step: int) -> StepResult | None:
         """A step that holds up a stop is given up, as long as it has changed nothing."""

@@ -3,6 +3,7 @@ import contextlib
 import json
 import os
 import signal
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -125,9 +126,22 @@ async def test_running_out_of_memory_halves_the_token_budget(tmp_path):
 async def test_memory_that_never_suffices_ends_with_advice(tmp_path):
     async with started(tmp_path, role=frozen(micro_batch_tokens=2**20)) as fleet:
         with pytest.raises(
-            RunError, match=r"MemoryError.*lora, gradient_checkpointing, zero_stage"
+            RunError,
+            match=r"role worker 0 ran out of memory in its allocate phase.*MemoryError.*"
+            r"role\.micro_batch_tokens below 262144, set role\.quantize",
         ):
             await ask(fleet, "allocate", 0)
+
+
+async def test_each_node_is_asked_for_the_size_of_its_gpus():
+    from orchestrator.cluster import survey
+    from orchestrator.cluster.ray_cluster import RayCluster
+
+    driver = os.getpid()
+    with patch.object(survey, "_smallest_gpu", lambda: 7 * (os.getpid() != driver)):
+        (node,) = RayCluster({}, 0).nodes()
+    assert node.gpu_memory == 7
+    assert node.free["memory"] > 0
 
 
 async def test_a_plan_that_cannot_fit_is_refused_and_reserves_nothing(tmp_path):

@@ -47,7 +47,7 @@ def test_every_recipe_loads_by_name_from_any_folder_and_survives_a_dump(path):
     name = str(path.relative_to(RECIPES).with_suffix(""))
     config = load(STAGES.get(name, TrainConfig), name)
     assert reloaded(config) == config
-    if path.parent == RECIPES and name != "gsm8k":
+    if path.parent == RECIPES and isinstance(config.data.train, str):
         assert Path(config.data.train).is_file()
 
 

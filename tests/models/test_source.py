@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from actors.config import TextConfig
-from actors.dry_load import parameter_count
+from actors.config import ModelConfig, TextConfig
+from actors.dry_load import dry_load, shape_of
 from actors.errors import InputError
 from actors.hub.source import ModelSource
 from tests.models import plain
-from tests.tiny import FAMILIES, tiny_model
+from tests.tiny import FAMILIES, tiny_model, tiny_tokenizer
 
 
 def resolve(model, **settings):
@@ -46,8 +46,10 @@ def test_only_decoders_are_causal():
 def test_parameters_are_counted_with_or_without_a_checkpoint(family, tmp_path):
     model = plain.language_model(tiny_model(family))
     model.config.save_pretrained(tmp_path)
-    assert parameter_count(resolve(tiny_model(family))) == model.num_parameters()
-    assert parameter_count(resolve(tmp_path)) == model.num_parameters()
+    tiny_tokenizer("bytes").save_pretrained(tmp_path)
+    for folder in (tiny_model(family), str(tmp_path)):
+        shape = shape_of(dry_load("policy", ModelConfig(model=folder)))
+        assert shape.parameters == model.num_parameters()
 
 
 def test_the_preflight_modules_import_neither_torch_nor_transformers():

@@ -1,0 +1,28 @@
+# Cluster: 2x8xH100
+# GRPO on competition maths, with no KL penalty and so no reference. The policy is sharded over all
+# sixteen GPUs, and takes turns with four engines that span four each. Both nodes must see run.dir.
+# It has not run on a GPU.
+run: {dir: runs/32b-two-nodes, steps: 300}
+data:
+  train: {path: agentica-org/DeepScaleR-Preview-Dataset, split: train}
+  eval: {path: HuggingFaceH4/MATH-500, split: test}
+  prompt_template: '{{ problem }} Reason step by step, and put the final answer in \boxed{}.'
+  prompts_per_step: 128
+  samples_per_prompt: 8
+  max_prompt_tokens: 1024
+  overlong: drop
+policy:
+  model: Qwen/Qwen3-32B
+  template_args: {enable_thinking: false}
+  lr: 1.0e-6
+  warmup_steps: 10
+  zero_stage: 3
+  gradient_checkpointing: true
+  workers: 16
+  group: all
+rollout: {engine: vllm, max_new_tokens: 8192, tensor_parallel: 4, workers: 4, group: all}
+rewards:
+  correct: {kind: rule, function: math, label_key: answer, on_error: drop, workers: 16}
+algorithm: {advantage: grpo, kl_coef: 0, clip_high: 0.28, minibatches: 4}
+eval: {every: 20, rows: 500}
+checkpoint: {every: 20, keep: 2}

@@ -1,0 +1,90 @@
+"""What `parley check --cluster` prints: who sits where, the peaks, and the chosen sizes."""
+
+import textwrap
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import groupby
+
+from rich.console import Console
+from rich.table import Table
+
+from orchestrator.plan.fitting import PHASES, MemoryPlan
+from orchestrator.plan.layout import Device
+from orchestrator.plan.memory import GIB, Parts, Phase
+from orchestrator.plan.placement import Node
+from orchestrator.telemetry.terminal import say
+
+
+def show_plan(console: Console, plan: MemoryPlan) -> None:
+    used = {phase for d in plan.devices for r in d.tenants for phase in plan.footprint(r, d).phases}
+    # Without an engine, only an evaluation scores, and that takes less than training.
+    phases = [p for p in PHASES if p in used and (p != "score" or "generate" in used)]
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    table.add_column("Peak GiB", overflow="fold")
+    for heading in (*phases, "has"):
+        table.add_column(heading, justify="right")
+    say(console, "\nPlacement:")
+    for name, node in _alike_nodes(plan):
+        for place, device in _alike_devices(plan, node):
+            tenants = (f"{n} x {role}" if n > 1 else role for role, n in device.tenants.items())
+            turns = ", taking turns" if device.takes_turns else ""
+            _wrapped(console, f"{name}, {place}: {' + '.join(tenants)}{turns}")
+            if device.index is not None:
+                peaks = (_total(plan.peak(device, phase)[1]) for phase in phases)
+                size = device.fraction * node.gpu_memory / GIB
+                table.add_row(f"{name}, {place}", *peaks, f"{size:.1f}")
+        table.add_row(f"{name}, host", *(_total(plan.host_peak(node, each)) for each in phases))
+    console.print()
+    console.print(table)
+    say(console, "\nEach worker at its peak, in GiB, and the sizes that it gets:")
+    for role in plan.workloads:
+        device = next(each for each in plan.devices if role in each.tenants)
+        phase, parts = _busiest(plan.footprint(role, device).phases)
+        shown = (f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
+        _wrapped(console, f"{role}, to {phase}: {', '.join(shown)}")
+        if sizes := plan.sizes.get(role):
+            _wrapped(console, "  " + " ".join(f"{key}={value}" for key, value in sizes.items()))
+
+
+def _busiest(phases: dict[Phase, Parts]) -> tuple[Phase, Parts]:
+    own: Phase = next(each for each in ("train", "generate", "score") if each in phases)
+    return own, phases[own]
+
+
+def _alike_nodes(plan: MemoryPlan) -> Iterator[tuple[str, Node]]:
+    """A name for each run of nodes that hold the same, and the first of them."""
+
+    def contents(entry: tuple[int, Node]) -> list[Hashable]:
+        return [(d.index, _contents(d)) for d in plan.devices if d.node is entry[1]]
+
+    for held, entries in groupby(enumerate(plan.nodes, 1), contents):
+        numbers, nodes = zip(*entries, strict=True)
+        if held:
+            yield _span("node", numbers), nodes[0]
+
+
+def _alike_devices(plan: MemoryPlan, node: Node) -> Iterator[tuple[str, Device]]:
+    own = (each for each in plan.devices if each.node is node)
+    for _, alike in groupby(sorted(own, key=lambda d: (d.index is None, d.index)), _contents):
+        first, *_ = devices = list(alike)
+        if first.index is None:
+            yield "CPU", first
+        else:
+            part = f"{first.fraction:g} of " if first.fraction < 1 else ""
+            yield part + _span("GPU", [each.index or 0 for each in devices]), first
+
+
+def _contents(device: Device) -> Hashable:
+    return *device.tenants.items(), device.fraction, device.index is None
+
+
+def _span(noun: str, numbers: Iterable[int]) -> str:
+    first, *_, last = (ordered := sorted(numbers)) * (2 if len(ordered) == 1 else 1)
+    return f"{noun} {first}" if first == last else f"{noun}s {first}-{last}"
+
+
+def _total(parts: Parts) -> str:
+    return f"{sum(parts.values()) / GIB:.1f}"
+
+
+def _wrapped(console: Console, line: str) -> None:
+    say(console, textwrap.fill(f"  {line}", console.width, subsequent_indent="    "))

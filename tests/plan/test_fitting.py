@@ -1,0 +1,103 @@
+"""The plan for an 8B model, against figures that can be worked out by hand."""
+
+import functools
+
+import pytest
+
+from actors.config import ModelConfig, PolicyConfig, ReferenceConfig, RolloutConfig
+from actors.dry_load import dry_load, shape_of
+from orchestrator.plan.fitting import PHASES, MemoryPlan
+from orchestrator.plan.hardware import parse_cluster
+from orchestrator.plan.memory import GIB, Workload
+from tests.plan.published import LARGE, published
+
+WEIGHTS = 2 * 8.19e9
+CACHE = 2 * 36 * 2 * 8 * 128  # Bytes for each token.
+
+
+@functools.cache
+def shape():
+    return shape_of(dry_load("policy", ModelConfig(model=published(LARGE))))
+
+
+def plan(cluster, **roles):
+    workloads = {
+        role: Workload(
+            config, shape(), "auto", 2048, 2**21, typical=1024, bucket=2**26 * (role != "reference")
+        )
+        for role, config in roles.items()
+    }
+    return MemoryPlan.of(roles, workloads, parse_cluster(cluster))
+
+
+def peaks(found, gpu=0):
+    return {phase: sum(found.peak(found.devices[gpu], phase)[1].values()) for phase in PHASES}
+
+
+def budget(cluster, **settings):
+    found = plan(cluster, policy=PolicyConfig(workers=8, **settings))
+    assert not found.overflows
+    return found.sizes["policy"]["micro_batch_tokens"]
+
+
+def test_the_budget_grows_with_the_gpu_and_with_checkpointing():
+    assert budget("8xH100") < budget("8xB200")
+    assert budget("8xH100") < budget("8xH100", gradient_checkpointing=True)
+
+
+def test_the_chosen_budget_leaves_a_tenth_free_and_twice_that_budget_does_not():
+    def used(tokens):
+        found = plan("8x80GiB", policy=PolicyConfig(workers=8, micro_batch_tokens=tokens))
+        return peaks(found)["train"] / GIB
+
+    assert used(budget("8x80GiB")) <= 72 < used(2 * budget("8x80GiB"))
+
+
+def test_sizes_that_the_user_sets_are_left_alone():
+    engine = RolloutConfig(micro_batch_tokens=999, max_sequences=7, memory_share=0.5)
+    assert plan("2xH200", rollout=engine, policy=PolicyConfig(micro_batch_tokens=5)).sizes == {}
+    passed = RolloutConfig(engine_args={"gpu_memory_utilization": 0.5, "max_num_seqs": 3})
+    found = plan("80GiB", rollout=passed)
+    assert list(found.sizes["rollout"]) == ["micro_batch_tokens"]
+    assert peaks(found)["generate"] / GIB == pytest.approx(40, abs=1)
+
+
+@pytest.mark.parametrize("kind", ["24GB", "L40S", "H100", "B200"])
+def test_an_engines_share_holds_its_weights_and_the_cache_of_its_sequences(kind):
+    found = plan(kind, rollout=RolloutConfig())
+    sizes, gpu = found.sizes["rollout"], found.nodes[0].gpu_memory
+    cache = sizes["memory_share"] * gpu - WEIGHTS
+    assert sizes["memory_share"] <= 0.9
+    assert cache / 8 < sizes["max_sequences"] * 1024 * CACHE < cache
+
+
+def test_an_engine_on_a_part_of_a_gpu_stays_within_that_part():
+    assert plan("B200", rollout=RolloutConfig(gpus=0.5)).sizes["rollout"]["memory_share"] <= 0.45
+
+
+def test_a_share_that_cannot_hold_the_weights_does_not_fit():
+    (overflow,) = plan("H100", rollout=RolloutConfig(memory_share=0.15)).overflows
+    assert "its share of 0.15 has 11.9" in str(overflow)
+
+
+def test_roles_that_take_turns_meet_only_in_the_sync_and_wait_on_the_host():
+    found = plan(
+        "8xH100",
+        rollout=RolloutConfig(workers=4, tensor_parallel=2, group="all"),
+        policy=PolicyConfig(workers=8, zero_stage=3, group="all"),
+        reference=ReferenceConfig(workers=8, group="all"),
+    )
+    assert [dict(gpu.tenants) for gpu in found.devices] == [dict.fromkeys(found.workloads, 1)] * 8
+    trainer = (2 + 4 + 12) * 8.19e9 / 8
+    roles, held = found.peak(found.devices[0], "sync")
+    assert roles == ("rollout", "policy")
+    lasting = held["weights"] + held["gradients"] + held["optimizer"]
+    assert lasting == pytest.approx(trainer + WEIGHTS / 2, rel=0.01)
+    waiting = {"rollout": 4 * WEIGHTS, "policy": 8 * trainer, "reference": 8 * WEIGHTS}
+    assert found.host_peak(found.nodes[0], "train") == pytest.approx(waiting, rel=0.01)
+
+
+def test_an_offloaded_optimizer_moves_from_the_gpu_to_the_host():
+    plain, offloaded = (plan("B200", policy=PolicyConfig(offload=o)) for o in ("none", "optimizer"))
+    assert peaks(plain)["load"] - peaks(offloaded)["load"] == pytest.approx(6 * WEIGHTS, rel=0.01)
+    assert offloaded.host_peak(offloaded.nodes[0], "train")["policy"] > 6 * WEIGHTS

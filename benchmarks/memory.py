@@ -1,7 +1,8 @@
 """The memory estimate beside the measured peak: `python -m benchmarks.memory [--ranks 2]`.
 
-The real trainer makes two updates on the CPU, each of three micro-batches. torch's profiler
-records every allocation and release of a tensor, and the peak is their largest running sum.
+The real trainer makes two updates on the CPU: a token's, so that Adam's moments exist, and one of
+two full micro-batches. torch's profiler records every allocation and release of a tensor, and the
+peak is their largest running sum.
 """
 
 import argparse
@@ -26,12 +27,12 @@ from actors.training.engine import weights_dtype
 from actors.training.trainer import Trainer
 from orchestrator.plan.memory import Workload, footprint
 
-_DEEP = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 12}
-_WIDE = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 3}
+_DEEP = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 8, "head_dim": 32}
+_WIDE = {"hidden_size": 640, "intermediate_size": 2240, "num_hidden_layers": 3}
 SHAPES = {
-    "deep": ("qwen3", _DEEP | {"head_dim": 64, "num_attention_heads": 8, "vocab_size": 4096}, 2048),
-    "wide": ("llama", _WIDE | {"num_attention_heads": 16, "vocab_size": 8192}, 256),
-    "vocabulary": ("gpt2", {"n_embd": 384, "n_layer": 4, "n_head": 6, "vocab_size": 50257}, 1024),
+    "deep": ("qwen3", _DEEP | {"num_attention_heads": 8, "vocab_size": 1024}, 1024),
+    "wide": ("llama", _WIDE | {"num_attention_heads": 8, "vocab_size": 2048}, 128),
+    "vocabulary": ("gpt2", {"n_embd": 128, "n_layer": 4, "n_head": 2, "vocab_size": 50257}, 256),
 }
 """A family, its sizes, and the tokens of a micro-batch. Activations take the most memory in the
 first, the optimizer in the second, and the embedding and logits in the third."""
@@ -41,7 +42,9 @@ VARIANTS = {
     "checkpointing": {"gradient_checkpointing": True},
     "lora": {"lora": LoraConfig(rank=16)},
 }
-_LENGTH, _PROMPT, _MICRO_BATCHES = 128, 32, 3
+_LENGTH, _PROMPT, _MICRO_BATCHES = 64, 16, 2
+# The models are small, since most CPUs are slow in bf16. The usual bucket would hide them.
+_DEEPSPEED = {"zero_optimization": {"reduce_bucket_size": 2**16}}
 
 
 def save_model(folder, family, sizes):
@@ -55,7 +58,7 @@ def save_model(folder, family, sizes):
 def compare(world, folder, tokens, **settings):
     """The estimate and the measured peak, in bytes."""
     settings = {"dtype": "bf16", "micro_batch_tokens": tokens, "workers": world.size} | settings
-    config = TrainerConfig(model=str(folder), **settings)
+    config = TrainerConfig(model=str(folder), deepspeed=_DEEPSPEED, **settings)
     vocabulary = transformers.AutoConfig.from_pretrained(folder).vocab_size
     shape = shape_of(load_language_model("model", config, vocab_size=vocabulary, dry=True))
     step = _MICRO_BATCHES * tokens * world.size
@@ -76,8 +79,8 @@ def _measure(world, config, vocabulary):
         model = load_language_model("model", config, vocab_size=vocabulary, dtype=dtype)
         trainer = Trainer("model", model, config, world)
         with record_function("updates"):
-            for _ in range(2):
-                trainer.optimize(examples, lambda _, output: {"loss": -output[0].mean()}, 1.0)
+            for batch in ([[Tokens(rows[0, :2], 1, reads[:1] * 0)]], examples):
+                trainer.optimize(batch, lambda _, output: {"loss": -output[0].mean()}, 1.0)
     gc.unfreeze()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     began = next(event.start_ns() for event in events if event.name() == "updates")

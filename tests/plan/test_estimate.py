@@ -17,11 +17,10 @@ from tests.plan.published import LARGE, published
 _DEEP = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4, "head_dim": 32}
 _WIDE = {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 2}
 SHAPES = {
-    "deep": ("qwen3", _DEEP | {"num_attention_heads": 4, "vocab_size": 256}, 512),
-    "wide": ("llama", _WIDE | {"num_attention_heads": 4, "vocab_size": 256}, 128),
-    "vocabulary": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 16384}, 256),
+    "deep": ("qwen3", _DEEP | {"num_attention_heads": 4, "vocab_size": 256}, 256),
+    "wide": ("llama", _WIDE | {"num_attention_heads": 4, "vocab_size": 256}, 64),
+    "vocabulary": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 8192}, 128),
 }
-SMALL_BUCKET = {"zero_optimization": {"reduce_bucket_size": 2**16}}  # Or it would be all there is.
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
@@ -44,7 +43,7 @@ def on_the_cpu():
 def test_the_estimate_is_within_a_fifth_of_the_peak_of_live_tensors(shape, settings, tmp_path):
     family, sizes, tokens = SHAPES[shape]
     save_model(tmp_path, family, sizes)
-    estimate, peak = compare(World(), tmp_path, tokens, deepspeed=SMALL_BUCKET, **settings)
+    estimate, peak = compare(World(), tmp_path, tokens, **settings)
     assert estimate == pytest.approx(peak, rel=0.2)
 
 

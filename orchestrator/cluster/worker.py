@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from actors.errors import RunError
+from actors.work import Work
 from orchestrator.cluster.host import Host
 from orchestrator.plan.placement import Colocation, Node
 
@@ -50,8 +51,8 @@ class Worker(ABC, Generic[R]):
         """Its role is loaded, and it has not failed since."""
         self.loss: WorkerLost | None = None
         """How it failed."""
-        self.busy = 0.0
-        """Seconds spent in its role's methods."""
+        self.work = Work()
+        """Done in its role's methods."""
         self.phase = "loading"
         """What it was last given to do."""
 
@@ -62,8 +63,8 @@ class Worker(ABC, Generic[R]):
 
         A `concurrent` call waits for one on another worker, so the two have to run at once.
         """
-        result, seconds = await self.ask(lambda host: host.timed(method), at_least, concurrent)
-        self.busy += seconds
+        result, work = await self.ask(lambda host: host.timed(method), at_least, concurrent)
+        self.work += work
         return result
 
     @abstractmethod

@@ -189,12 +189,12 @@ def _saved_per_token(shape: ModelShape, width: int) -> float:
 
 def _activations(workload: Workload, config: TrainerConfig, width: int) -> float:
     shape = workload.shape
-    copies = width * shape.cached * workload.copied
-    layer = (_saved_per_token(shape, width) + copies) / shape.layers
+    layer = _saved_per_token(shape, width) / shape.layers
     kept = width * shape.width if config.gradient_checkpointing else layer
     # The layer that the backward pass is in also holds its activations' gradients.
     working = layer * (1.25 if config.gradient_checkpointing else 0)
-    return workload.tokens * (shape.layers * kept + working)
+    copies = 2 * width * shape.cached / shape.layers * workload.copied  # And their gradient.
+    return workload.tokens * (shape.layers * kept + working + copies)
 
 
 def _forward(workload: Workload, gpu: float | None) -> float:

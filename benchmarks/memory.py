@@ -48,11 +48,10 @@ _DEEPSPEED = {"zero_optimization": {"reduce_bucket_size": 2**16}}
 
 
 def save_model(folder, family, sizes):
-    """In fp16, which no trainer here uses: weights that stay mapped from a file would not count."""
     config = transformers.AutoConfig.for_model(family, **sizes)
     if hasattr(config, "num_key_value_heads"):
         config.num_key_value_heads = max(config.num_attention_heads // 4, 1)
-    transformers.AutoModelForCausalLM.from_config(config).half().save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
 def compare(world, folder, tokens, **settings):
@@ -77,6 +76,8 @@ def _measure(world, config, vocabulary):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         dtype = weights_dtype(config)
         model = load_language_model("model", config, vocab_size=vocabulary, dtype=dtype)
+        for parameter in model.parameters():  # The profiler misses mapped files, and other threads.
+            parameter.data = parameter.data.clone()
         trainer = Trainer("model", model, config, world)
         with record_function("updates"):
             for batch in ([[Tokens(rows[0, :2], 1, reads[:1] * 0)]], examples):

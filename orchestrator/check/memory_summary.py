@@ -7,9 +7,9 @@ from itertools import groupby
 from rich.console import Console
 from rich.table import Table
 
-from orchestrator.plan.fitting import PHASES, MemoryPlan
+from orchestrator.plan.fitting import MemoryPlan
 from orchestrator.plan.layout import Device
-from orchestrator.plan.memory import GIB, Parts, Phase
+from orchestrator.plan.memory import GIB, PHASES, Parts, Phase
 from orchestrator.plan.placement import Node
 from orchestrator.telemetry.terminal import say
 

@@ -3,15 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self, get_args
+from typing import Self
 
 from actors.config import RolloutConfig, WorkersConfig
 from orchestrator.plan import sizing
 from orchestrator.plan.layout import Device, lay_out
-from orchestrator.plan.memory import GIB, Footprint, Parts, Phase, Workload, footprint
+from orchestrator.plan.memory import GIB, PHASES, Footprint, Parts, Phase, Workload, footprint
 from orchestrator.plan.placement import Node
 
-PHASES: tuple[Phase, ...] = get_args(Phase)
 PROCESS = 0.75 * GIB
 """Of a GPU, for each process on it: CUDA's context and NCCL's buffers. Sleep does not free it."""
 

@@ -1,13 +1,14 @@
 """The bytes of one worker's tensors in each phase. `benchmarks/memory.py` measures the same."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from actors.config import ModelConfig, RolloutConfig, TrainerConfig
 from actors.types.shape import ModelShape
 
 GIB = 2**30
 Phase = Literal["load", "sync", "generate", "score", "train", "save"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
 Parts = dict[str, float]
 """Bytes, by what they hold."""
 
@@ -19,9 +20,9 @@ ZERO_DEFAULTS = {
     "sub_group_size": 10**9,
     "stage3_max_live_parameters": 10**9,
 }
-_SAVED = 1.25
+_SAVED = 1.33
 """Numbers that a layer saves for the backward pass, for each input or output of its matrices
-that is not the hidden state. A gated feed-forward block saves 4 for 3, and attention 5 for 4."""
+that is not the hidden state. A gated feed-forward block saves 4 for 3."""
 _CUDA_GRAPHS = 1.0 * GIB
 _SAMPLER_COPIES = 4  # Of each sequence's logits, in fp32.
 
@@ -92,46 +93,52 @@ def _trainer(workload: Workload, config: TrainerConfig, gpu: float | None) -> Fo
         "weights": width * shape.parameters / (ranks if stage == 3 else 1),
         "optimizer": (12 if stage else 8) * shard,  # Two moments, and ZeRO's fp32 weights.
     }
-    gradients = width * shape.trained if stage < 2 else 4 * shard
-    # The update flattens the gradient into an fp32 copy, and takes its norm in fp64.
-    flat = [0, (width + 4) * shard if width < 4 else 4 * shard, 0, 4 * min(shard, sub_group)][stage]
-    flat = max(flat, 8 * min(largest, shard) / (ranks if stage == 3 else 1) if stage else 0)
-    buffers = width * bucket * (stage >= 2) * (2 if gpu and stage == 2 and ranks > 1 else 1)
-    if stage == 3 and ranks > 1:
-        buffers += width * min(shape.parameters, live + shape.largest)
-    if width != compute:
-        buffers += compute * shape.active  # Autocast's copies.
+    # `summed` grows over the micro-batches. `passing` is beside it by the time of the update.
+    summed, passing, buffers = 4 * shard, 0.0, 0.0
+    if stage == 0:
+        buffers = compute * shape.active * (compute < 4)  # Autocast's copies of the weights.
+    elif stage == 1:  # The update flattens the rank's shard, and converts that to fp32.
+        summed, passing = width * shape.trained, (4 + width * (width < 4)) * shard
+    elif stage == 2:  # A micro-batch's own gradient stays until its backward pass ends.
+        summed, passing = (summed, width * shard) if width < 4 else (2 * summed, 0)
+        buffers = width * bucket * (2 if gpu and ranks > 1 else 1)
+    else:  # The update copies one sub-group's gradient at a time.
+        passing = 4 * min(shard, sub_group)
+        buffers = width * (bucket + min(shape.parameters, live + shape.largest) * (ranks > 1))
 
     offloaded = 0.0
     if gpu and config.offload != "none":
-        offloaded = state.pop("optimizer") + (4 + width) * shard + (gradients if stage == 3 else 0)
-        gradients, flat = (0 if stage == 3 else gradients), 0
+        offloaded = state.pop("optimizer") + (4 + width) * shard
+        if stage == 3:
+            offloaded, summed = offloaded + summed, 0
+        passing *= stage == 2
         if config.offload == "parameters":
             offloaded += state.pop("weights")
     if stage == 3:
-        state["gradients"] = gradients  # Its buffer lasts from step to step.
+        state["gradients"] = summed  # Its buffer lasts from step to step.
 
     backward = {
-        "gradients": gradients,
+        "gradients": summed + width * largest,  # A tensor's own exists before it is added.
         "activations": _activations(workload, config, compute) + _logits(workload, gpu),
-        # A whole tensor's gradient exists before it is added to the others.
-        "buffers": buffers + 2 * width * largest,
+        "buffers": buffers,
     }
-    update = {"gradients": gradients + flat, "buffers": buffers * (stage == 3)}
+    update = {"gradients": summed + passing, "buffers": buffers * (stage == 2)}
+    # The norm of each tensor's gradient is taken in fp64.
+    norm = {"gradients": summed, "buffers": 8 * min(largest / (ranks if stage == 3 else 1), shard)}
+    moments = (backward, update, norm) if stage else (backward,)
     phases: dict[Phase, Parts] = {
         "load": state,
         "score": state | {"activations": _forward(workload, gpu), "buffers": buffers},
-        "train": state | max(backward, update, key=lambda parts: sum(parts.values())),
+        "train": state | max(moments, key=lambda parts: sum(parts.values())),
         "save": state | {"buffers": 8 * largest},
     }
     if workload.bucket:
         phases["sync"] = state | {"buffers": sync_buffers(workload, gpu)}
-    host = dict.fromkeys(("sync", "generate", "score", "train"), offloaded)
-    # Every rank reads the whole model, and copies its share of a checkpoint.
-    ends = {"load": offloaded + width * shape.parameters * bool(gpu)}
-    ends["save"] = offloaded + 12 * shape.trained / ranks
+    host = dict.fromkeys(PHASES, offloaded)
+    host["load"] += width * shape.parameters * bool(gpu)  # Every rank reads the whole model.
+    host["save"] += 12 * shape.trained / ranks  # The copy that is written in the background.
     idle = sum(state.values())
-    return Footprint(idle, phases, idle, host | ends)  # type: ignore[arg-type]
+    return Footprint(idle, phases, idle, host)
 
 
 def _frozen(workload: Workload, gpu: float | None) -> Footprint:
@@ -192,7 +199,7 @@ def _activations(workload: Workload, config: TrainerConfig, width: int) -> float
     layer = _saved_per_token(shape, width) / shape.layers
     kept = width * shape.width if config.gradient_checkpointing else layer
     # The layer that the backward pass is in also holds its activations' gradients.
-    working = layer * (1.25 if config.gradient_checkpointing else 0)
+    working = layer * (1.1 if config.gradient_checkpointing else 0.25)
     copies = 2 * width * shape.cached / shape.layers * workload.copied  # And their gradient.
     return workload.tokens * (shape.layers * kept + working + copies)
 
@@ -204,9 +211,13 @@ def _forward(workload: Workload, gpu: float | None) -> float:
 
 
 def _logits(workload: Workload, gpu: float | None) -> float:
-    logits, device = workload.tokens * workload.read * workload.shape.logits, ("cpu", "cuda")
-    chunk, block = (limit[device[bool(gpu)]] for limit in (LOGIT_CHUNK, LOGIT_BLOCK))
-    return 4 * min(logits, chunk) + 3 * 4 * min(logits, block)
+    """A chunk in fp32. Beside it, the softmax's blocks or what a product needs converted."""
+    shape, device = workload.shape, "cuda" if gpu else "cpu"
+    logits = min(workload.tokens * workload.read * shape.logits, LOGIT_CHUNK[device])
+    beside = 3 * 4 * min(logits, LOGIT_BLOCK[device])
+    if workload.width(gpu) < 4:
+        beside = max(beside, 2 * logits, 0 if gpu else 4 * shape.logits * shape.width)
+    return 4 * logits + beside
 
 
 def sync_buffers(workload: Workload, gpu: float | None) -> float:

@@ -6,9 +6,9 @@ import pytest
 
 from actors.config import ModelConfig, PolicyConfig, ReferenceConfig, RolloutConfig
 from actors.dry_load import dry_load, shape_of
-from orchestrator.plan.fitting import PHASES, MemoryPlan
+from orchestrator.plan.fitting import MemoryPlan
 from orchestrator.plan.hardware import parse_cluster
-from orchestrator.plan.memory import GIB, Workload
+from orchestrator.plan.memory import GIB, PHASES, Workload
 from tests.plan.published import LARGE, published
 
 WEIGHTS = 2 * 8.19e9

@@ -92,6 +92,8 @@ def _planned(
     preflight: Preflight, workers: Mapping[str, int], cluster: Cluster, journal: Journal
 ) -> Mapping[str, Sizes]:
     """The sizes for this cluster. They are not stored, so a run that moves gets new ones."""
+    if not preflight.has_shapes:
+        return {}
     config = with_settings(preflight.config, {r: {"workers": n} for r, n in workers.items()})
     nodes, wants_gpus = cluster.nodes(), any(each.gpus for each in cluster.colocations)
     gpus = [node for node in nodes if node.free.get("GPU")]

@@ -3,6 +3,7 @@
 import importlib.util
 
 from actors.dry_load import dry_load, require_weights, shape_of
+from actors.rewards.kinds.model import ModelRewarderConfig
 from orchestrator.check.ppo import check_ppo
 from orchestrator.check.preflight import Preflight
 from orchestrator.check.supervised import check_supervised
@@ -24,7 +25,9 @@ def check(config: JobConfig, elsewhere: bool = False) -> Preflight:
         assert isinstance(config, SupervisedConfig)
         check_supervised(preflight, config)
     for role, found in preflight.roles.items():
-        if not any(problem.startswith(f"{role}: ") for problem in preflight.problems):
+        # Only another package's kind of rewarder knows how to load its model.
+        known = not role.startswith("rewards.") or isinstance(found.config, ModelRewarderConfig)
+        if known and not any(problem.startswith(f"{role}: ") for problem in preflight.problems):
             with preflight.collecting():
                 with preflight.if_here():
                     require_weights(role, found.config)

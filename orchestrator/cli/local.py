@@ -75,6 +75,8 @@ def check(
             show_plan(console, plan)
             if misfit:
                 preflight.add_problems(f"it does not fit {cluster}.\n{misfit}")
+    else:
+        preflight.add_problems("--cluster: there is no plan until every role's model can be read")
     for warning in preflight.warnings:
         terminal.warn(console, warning)
     if preflight.problems:

@@ -118,7 +118,6 @@ class _Run:
                 added = _RANK * shape.adapter
                 shape = replace(shape, trained=added, parameters=shape.parameters + added)
             dtype = settings.get("dtype", workload.dtype)
-            assert isinstance(config, WorkersConfig)
             roles[role] = config
             workloads[role] = replace(workload, config=config, shape=shape, dtype=dtype)
         return replace(self, roles=roles, workloads=workloads)

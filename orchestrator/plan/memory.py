@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from actors.config import ModelConfig, RolloutConfig, TrainerConfig
+from actors.config import ReferenceConfig, RolloutConfig, TrainerConfig
+from actors.rewards.kinds.model import ModelRewarderConfig
 from actors.types.shape import ModelShape
 
 GIB = 2**30
@@ -31,7 +32,7 @@ _SAMPLER_COPIES = 4  # Of each sequence's logits, in fp32.
 class Workload:
     """A role that holds a model, and what passes through it. An engine holds the policy's."""
 
-    config: ModelConfig | RolloutConfig
+    config: TrainerConfig | ReferenceConfig | ModelRewarderConfig | RolloutConfig
     shape: ModelShape
     dtype: str
     longest: int

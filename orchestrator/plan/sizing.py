@@ -43,7 +43,7 @@ def _budget(workload: Workload, room: float, gpu: float) -> int:
     """The largest that fits. If none does, the largest that takes no more than the smallest."""
     # Far above a step's tokens, halving it after running out of memory would change nothing.
     useful = max(2 * workload.step / workload.config.workers, _USUAL_BUDGET)
-    peaks = {
+    peaks: dict[int, float] = {
         budget: _peak(_with(workload, {"micro_batch_tokens": budget}), gpu)
         for budget in _BUDGETS
         if budget <= useful

@@ -95,8 +95,10 @@ def shape_of(model: Any) -> ModelShape:
 
 
 def _setting(config: Any, *names: str, default: int = 1) -> int:
-    """The first of these that is a count. Of one that has a value for each layer, the largest."""
+    """The first of these that is a count. Of one that differs between layers, the largest."""
     for name in names:
+        if name in (getattr(config, "per_layer_attributes", None) or ()):
+            return max(_setting(layer, name, default=default) for layer in config.per_layer_config)
         value = getattr(config, name, None)
         if isinstance(value := max(value) if value and isinstance(value, list) else value, int):
             return value or default

@@ -63,6 +63,12 @@ def test_the_cache_holds_a_key_and_a_value_for_each_layer_and_shared_head():
     assert shape(published(LARGE)).cached == 36 * 2 * 8 * 128
 
 
+def test_a_model_whose_layers_differ_is_counted_by_its_widest():
+    model = dry_load("policy", ModelConfig(model=tiny_family("gemma4_text")))
+    layers = model.source.config.per_layer_config
+    assert shape_of(model).cached >= sum(2 * c.num_key_value_heads * c.head_dim for c in layers)
+
+
 def test_a_token_passes_through_only_its_own_experts():
     folder = tiny_family("mixtral")
     config = dry_load("policy", ModelConfig(model=folder)).source.config

@@ -62,6 +62,8 @@ class FlopMeter(Meter):
     def __init__(self, pretrained: Any, dtype: torch.dtype, devices: float | None = None) -> None:
         """The model must not be sharded yet. It may be on the meta device."""
         config = pretrained.config.get_text_config()
+        if getattr(config, "is_heterogeneous", False):  # It refuses to give what differs by layer.
+            config = config.per_layer_config[0]
         backbone = text_model(pretrained)
         output_layer = pretrained.get_output_embeddings() if pretrained.can_generate() else None
         self._per_token = 2 * _weights_used(backbone, getattr(config, "num_experts_per_tok", None))

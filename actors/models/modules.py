@@ -56,7 +56,7 @@ class RoleModel(nn.Module):
         """What rules out the first of the wanted layouts."""
         self.fixed_rope_length = fixed_rope_length(source.config)
         self._longest_row = longest_packed_row(self.backbone.config)
-        self._budget = config.micro_batch_tokens
+        self._budget = config.token_budget
         self._seen: list[Tensor] | None = None
         self.meter = FlopMeter(pretrained, resolve_dtype(config.dtype), getattr(config, "gpus", 1))
         # A backward pass costs one forward pass for the inputs, and one for weights that train.

@@ -13,6 +13,7 @@ from actors.config import WorkersConfig
 from actors.errors import RunError
 from actors.rendezvous import World
 from actors.work import Work
+from orchestrator.cluster import out_of_memory
 from orchestrator.cluster.device_lock import DeviceLock
 from orchestrator.cluster.tasks import together
 from orchestrator.cluster.worker import Cluster, Process, Worker, WorkerLost
@@ -23,10 +24,6 @@ Build = Callable[[Any, World], R]
 """Makes a role in its worker, from the role's config as that now stands."""
 
 _LOADING = 1800.0  # Seconds that loading may take, however short the role's `timeout` is.
-_MEMORY_ADVICE = (
-    ". To use less memory, try lora, gradient_checkpointing, zero_stage=3 with more workers, "
-    "or offload; for a frozen model, quantize or more gpus"
-)
 
 
 class Events(Protocol):
@@ -93,7 +90,7 @@ class WorkerGroup(Generic[R]):
         async with self._device.held_by(self):
             timer = self._site.timer
             for worker in self.workers:
-                worker.work = Work()
+                worker.work, worker.phase = Work(), activity
             with timer.span(self.name, activity):
                 yield
             if activity != "sync":  # That is waiting for each other, and has a phase of its own.
@@ -110,21 +107,24 @@ class WorkerGroup(Generic[R]):
         await self._shift("wake")
 
     def give_up(self, loss: WorkerLost, attempts: int) -> RunError:
-        advice = _MEMORY_ADVICE if loss.out_of_memory else ""
-        return RunError(f"{loss} (attempts: {attempts}; see {self._site.logs}){advice}")
+        story = f"{loss} (attempts: {attempts}; see {self._site.logs})"
+        if loss.out_of_memory:
+            config = replace(self.config, workers=self.size)
+            story += f". {out_of_memory.advice(self.name, config, loss.phase)}"
+        return RunError(story)
 
     def learn_from(self, loss: WorkerLost) -> str:
         """Make the failure less likely to repeat. Returns the story, for the log."""
-        budget = getattr(self.config, "micro_batch_tokens", 1)
-        if not loss.out_of_memory or budget == 1:
-            return str(loss)
-        self.config = replace(self.config, micro_batch_tokens=budget // 2)  # type: ignore[call-arg]
-        return f"{loss}; micro_batch_tokens is now {budget // 2}"
+        sizes = out_of_memory.smaller(self.config) if loss.out_of_memory else {}
+        self.config = replace(self.config, **sizes)
+        return "; ".join([str(loss), *(f"{key} is now {size}" for key, size in sizes.items())])
 
     async def _shift(self, hook: str) -> None:
         if self._need.gpus and self._need.computes:
             with suppress(WorkerLost):  # The group's next call finds it among the `losses`.
-                ready = (worker for worker in self.workers if worker.ready)
+                ready = [worker for worker in self.workers if worker.ready]
+                for worker in ready:
+                    worker.phase = hook
                 await together(worker.ask(lambda host: host.hook(hook)) for worker in ready)
 
     async def _start_missing(self) -> None:

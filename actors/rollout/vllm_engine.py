@@ -163,7 +163,8 @@ class VllmEngine:
         self._llm.start_weight_update()
         self._llm.update_weights({"update_info": update})
         self._llm.finish_weight_update()
-        self._llm.reset_prefix_cache()
+        if self._llm.reset_prefix_cache():
+            self._llm.collective_rpc("discard_cache")
         if failures := set(self._llm.collective_rpc("end_sync", args=(merge,))) - {None}:
             raise SyncFailed("; ".join(sorted(failures)))
 

@@ -16,6 +16,7 @@ from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
 from actors.models.lora import Adapter
 from actors.rollout.outline import Outline
+from actors.rollout.pages import discard
 from actors.rollout.vllm_lora import AdapterSlot
 from actors.rollout.vllm_reload import Reload
 from actors.weight_sync.channel_info import ChannelInfo, SyncFailed
@@ -112,6 +113,10 @@ class Extension:
             return logits if temperature == 1 else logits.div_(temperature)
 
         model.compute_logits = shaped
+
+    def discard_cache(self) -> None:
+        """On a CPU, the cache then takes only as much memory as the next requests fill."""
+        discard(self.model_runner.kv_caches)
 
     def try_adapters(self, outline: Outline) -> list[str]:
         """Returns the targets that this rank cannot adapt."""

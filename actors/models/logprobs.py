@@ -11,6 +11,8 @@ CHUNK = {"cpu": 2**26, "cuda": 2**28}
 """Logits that exist at once. They are in fp32, whatever the weights are in."""
 BLOCK = {"cpu": 2**19, "cuda": 2**25}
 """Logits that go through the softmax at once. On a CPU they stay in the cache."""
+_ALIGNMENT = 64
+"""Rows of logits start at multiples of this. A product into rows of 50,257 takes a third longer."""
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,9 @@ def _blocks(chunk: slice, logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
         yield rows, logits[rows.start - chunk.start : rows.stop - chunk.start]
 
 
-def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
+def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     """Logits of the rows that the tokenizer has. The others get no probability at all."""
-    out = buffer[: len(hidden)]
+    out = out[: len(hidden)]
     size = out.shape[1]
     if hidden.is_cuda and hidden.dtype != out.dtype:
         torch.mm(hidden, weight[:size].T, out_dtype=out.dtype, out=out)
@@ -79,7 +81,7 @@ def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor
 
 def _buffer(hidden: Tensor, chunks: list[slice], size: int) -> Tensor:
     rows = max((chunk.stop - chunk.start for chunk in chunks), default=0)
-    return hidden.new_empty(rows, size, dtype=torch.float32)
+    return hidden.new_empty(rows, size + -size % _ALIGNMENT, dtype=torch.float32)
 
 
 class _LogProbs(torch.autograd.Function):
@@ -103,9 +105,10 @@ class _LogProbs(torch.autograd.Function):
         # The short chunk goes first, so that the one that is kept is a full one.
         chunks.reverse()
         buffer = _buffer(hidden, chunks, size)
+        out = buffer[:, :size]
         logprobs, entropies = (hidden.new_empty(count, dtype=torch.float32) for _ in range(2))
         for chunk in chunks:
-            for rows, logits in _blocks(chunk, _project(hidden[chunk], weight, bias, buffer)):
+            for rows, logits in _blocks(chunk, _project(hidden[chunk], weight, bias, out)):
                 every = squash(logits).log_softmax(-1)
                 logprobs[rows] = every.gather(1, targets[rows, None]).squeeze(1)
                 entropies[rows] = -every.exp().mul_(every).sum(-1)
@@ -128,9 +131,9 @@ class _LogProbs(torch.autograd.Function):
 
         for index, chunk in enumerate(chunks):
             if index == 0 and kept is not None:
-                logits = kept
+                logits = kept[:, :size]
             else:
-                logits = _project(hidden[chunk], weight, bias, buffer)
+                logits = _project(hidden[chunk], weight, bias, buffer[:, :size])
             for rows, block in _blocks(chunk, logits):
                 squashed, upstream = squash(block), d_logprobs[rows, None]
                 factor = -upstream
@@ -140,7 +143,7 @@ class _LogProbs(torch.autograd.Function):
                 gradient = squashed.softmax(-1).mul_(factor)
                 gradient.scatter_add_(1, targets[rows, None], upstream)
                 torch.mul(gradient, squash.slope(squashed), out=block)
-            d_logits = logits.to(hidden.dtype)
+            d_logits = buffer[: len(logits)].to(hidden.dtype)[:, :size]
             torch.mm(d_logits, weight[:size], out=d_hidden[chunk])
             if d_weight is not None:
                 d_weight[:size].addmm_(d_logits.T, hidden[chunk], beta=min(index, 1))

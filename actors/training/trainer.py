@@ -169,6 +169,10 @@ class Trainer:
                 self.engine.write(parameter, value.to(self.engine.device), moment)
         self.engine.counters = counters
 
+    def empty_cache(self) -> None:
+        """Let another process on this GPU have what the last pass has freed."""
+        torch.cuda.empty_cache()
+
     def sleep(self) -> None:
         self._kept = {}
         self.engine.sleep()

@@ -43,6 +43,9 @@ class StandIn:
     def wake(self) -> None:
         self._wakes.append(self._name)
 
+    def empty_cache(self) -> None:
+        pass
+
     def open(self, host: str, broadcast_to: int, on_this_device: int) -> list[None]:
         return [None] * (on_this_device + 1)
 

@@ -81,6 +81,8 @@ class WeightSync:
         wired, self._wired = self._wired, []
         if members != wired and (failures := await self._connect(engines)):
             return failures
+        if trainers.offloads:  # An engine on the same GPU is about to take its weights back.
+            await trainers.each(lambda policy: policy.empty_cache())
         receiving = (self._receive(engine, version) for engine in engines)
         sending = trainers.each(lambda policy: policy.sender.send(version, everything))
         # Only an engine that refuses the weights knows why. The others just see it go.

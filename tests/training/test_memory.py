@@ -173,3 +173,12 @@ def test_sleep_frees_the_gpu(stage, lora):
     assert awake - torch.cuda.memory_allocated() >= 0.95 * weights_and_moments
     policy.wake()
     close(policy.logprobs(sampled), before)
+
+
+@pytest.mark.gpu
+def test_a_trainer_that_stays_awake_can_give_up_what_its_passes_reserved():
+    policy = roles.build("policy", tiny_model(hidden_size=1024, intermediate_size=4096))
+    roles.update(policy)
+    reserved = torch.cuda.memory_reserved()
+    policy.empty_cache()
+    assert torch.cuda.memory_reserved() < reserved

@@ -9,6 +9,8 @@ from actors.hub.source import ModelSource
 from actors.models.heads import SavedWeights
 from actors.types.shape import ModelShape
 
+_STATE_SIZE = 128
+
 
 def check_model(
     role: str, config: ModelConfig, vocabulary: Vocabulary | None = None, *, ranks: bool = False
@@ -52,6 +54,8 @@ def shape_of(model: Any) -> ModelShape:
     """Of what `dry_load` gives."""
     from torch import nn
 
+    from actors.models.probing import carried_state
+
     text, modules = model.source.config.get_text_config(), list(model.backbone.modules())
     tables = {each.weight for each in modules if isinstance(each, nn.Embedding)}
     inner = [each for each in model.backbone.parameters() if each not in tables]
@@ -64,6 +68,7 @@ def shape_of(model: Any) -> ModelShape:
         cached, kv_heads = latent + _setting(text, "qk_rope_head_dim", default=0), 1
     kinds = getattr(text, "layer_types", None) or ["full_attention"] * layers
     attending = sum("attention" in kind and "linear" not in kind for kind in kinds)
+    recurs = carried_state(model.backbone) is not None
 
     experts = _setting(text, "num_local_experts", "num_experts", "n_routed_experts")
     chosen = _setting(text, "num_experts_per_tok", default=experts)
@@ -90,6 +95,9 @@ def shape_of(model: Any) -> ModelShape:
         cached=cached * attending,
         kv_heads=kv_heads,
         logits=len(model.token_head.weight) if hasattr(model, "token_head") else 0,
+        # A state is up to twice as wide as the model. Some layers also attend.
+        recurrent=2 * width * _STATE_SIZE * (layers - attending or layers) * recurs,
+        packs=model.may_pack(),
         bits=_bits(model.source),
     )
 

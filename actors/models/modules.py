@@ -90,13 +90,16 @@ class RoleModel(nn.Module):
 
         `run` is the root forward: this module, or the engine around it.
         """
-        if not self._wanted:
-            return
-        self._obstacle = carried_state(self.backbone) or attention.install(self.backbone)
-        if self._obstacle is None:
+        if self.may_pack():
             self.layout_name, self._obstacle = choose_layout(
                 partial(self._observe, run), self._wanted, self._vocab_size, self._rounded
             )
+
+    def may_pack(self) -> bool:
+        """As far as that shows without weights."""
+        if self._wanted and not self._obstacle:
+            self._obstacle = carried_state(self.backbone) or attention.install(self.backbone)
+        return bool(self._wanted) and not self._obstacle
 
     def notes(self) -> list[str]:
         """Where the layout is slower than the config asks for, and why."""

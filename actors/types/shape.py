@@ -27,5 +27,9 @@ class ModelShape:
     kv_heads: int
     logits: int
     """For each token that is read. 0 for a critic or a reward model."""
+    recurrent: int
+    """For each sequence: about the most that the states of its recurrent layers can hold."""
+    packs: bool
+    """Whether its sequences can share a row. Otherwise they are padded."""
     bits: int | None = None
     """Of each weight, in a checkpoint that is quantized already."""

@@ -115,7 +115,7 @@ class WorkerGroup(Generic[R]):
 
     def learn_from(self, loss: WorkerLost) -> str:
         """Make the failure less likely to repeat. Returns the story, for the log."""
-        sizes = out_of_memory.smaller(self.config) if loss.out_of_memory else {}
+        sizes = out_of_memory.smaller(self.config, str(loss)) if loss.out_of_memory else {}
         self.config = replace(self.config, **sizes)
         return "; ".join([str(loss), *(f"{key} is now {size}" for key, size in sizes.items())])
 

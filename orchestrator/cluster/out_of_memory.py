@@ -4,11 +4,9 @@ from typing import Any
 
 from actors.config import RolloutConfig, TrainerConfig, WorkersConfig
 
-_SIGNS = (
-    *("out of memory", "can't allocate memory"),
-    # vLLM, when its share is not free, or too small.
-    *("Free memory on device", "No available memory for the cache", "available KV cache memory"),
-)
+_SHARE_TOO_SMALL = ("No available memory for the cache", "available KV cache memory")
+_SHARE_NOT_FREE = "Free memory on device"
+_SIGNS = ("out of memory", "can't allocate memory", _SHARE_NOT_FREE, *_SHARE_TOO_SMALL)
 _SHARE_STEP = 0.05
 _WITHOUT_PASSES = ("loading", "load", "repair", "resize", "wake", "sleep", "save", "sync")
 
@@ -17,13 +15,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in _SIGNS)
 
 
-def smaller(config: WorkersConfig) -> dict[str, Any]:
+def smaller(config: WorkersConfig, error: str) -> dict[str, Any]:
     """Settings for the next attempt."""
     sizes: dict[str, Any] = {}
     if (budget := getattr(config, "token_budget", 1)) > 1:
         sizes["micro_batch_tokens"] = budget // 2
     # vLLM would give all that a smaller pass saves to its cache.
-    if (share := getattr(config, "memory_share", None) or 0) > 2 * _SHARE_STEP:
+    share = getattr(config, "memory_share", None) or 0
+    if share > 2 * _SHARE_STEP and not any(sign in error for sign in _SHARE_TOO_SMALL):
         sizes["memory_share"] = round(share - _SHARE_STEP, 4)
     return sizes
 

@@ -43,6 +43,8 @@ def _budget(workload: Workload, room: float, gpu: float) -> int:
     """The largest that fits. If none does, the largest that takes no more than the smallest."""
     # Far above a step's tokens, halving it after running out of memory would change nothing.
     useful = max(2 * workload.step / workload.config.workers, _USUAL_BUDGET)
+    if not workload.shape.packs:  # Padding and its masks are not in the estimate.
+        useful = _USUAL_BUDGET
     peaks: dict[int, float] = {
         budget: _peak(_with(workload, {"micro_batch_tokens": budget}), gpu)
         for budget in _BUDGETS
@@ -70,7 +72,9 @@ def _for_vllm(workload: Workload, room: float, gpu: float) -> Sizes:
     # The floor has the cache of one longest sequence.
     token = cache_per_token(workload, gpu)
     cache = size + token * workload.longest
-    fitting = (n for n in _SEQUENCES if least(budget, n) + n * workload.typical * token <= cache)
+    # vLLM does not start unless each sequence has room for its recurrent state, which may be fp32.
+    sequence = workload.typical * token + 4 * workload.shape.recurrent / config.tensor_parallel
+    fitting = (n for n in _SEQUENCES if least(budget, n) + n * sequence <= cache)
     sequences = config.max_sequences or next(
         (n for n in fitting if n <= budget and least(budget, n) <= size), 1
     )

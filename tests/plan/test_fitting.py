@@ -1,14 +1,17 @@
 """The plan for an 8B model, against figures that can be worked out by hand."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 
 from actors.config import ModelConfig, PolicyConfig, ReferenceConfig, RolloutConfig
 from actors.dry_load import dry_load, shape_of
+from benchmarks.families.tiny import tiny_family
 from orchestrator.plan.fitting import MemoryPlan
 from orchestrator.plan.hardware import parse_cluster
 from orchestrator.plan.memory import GIB, PHASES, Workload
+from orchestrator.plan.sizing import choose
 from tests.plan.published import LARGE, published
 
 WEIGHTS = 2 * 8.19e9
@@ -51,6 +54,24 @@ def test_the_chosen_budget_leaves_a_tenth_free_and_twice_that_budget_does_not():
         return peaks(found)["train"] / GIB
 
     assert used(budget("8x80GiB")) <= 72 < used(2 * budget("8x80GiB"))
+
+
+def sizes_for(config, **changes):
+    workload = Workload(config, replace(shape(), **changes), "auto", 512, 2**21, typical=256)
+    return choose(workload, 72 * GIB, 80 * GIB)[1]
+
+
+def test_a_model_that_pads_keeps_the_usual_budget():
+    assert shape().packs
+    assert sizes_for(ReferenceConfig())["micro_batch_tokens"] == 32768
+    assert sizes_for(ReferenceConfig(), packs=False)["micro_batch_tokens"] == 4096
+
+
+def test_each_sequence_of_an_engine_has_room_for_its_recurrent_state():
+    hybrid = shape_of(dry_load("policy", ModelConfig(model=tiny_family("qwen3_next"))))
+    assert (bool(hybrid.recurrent), hybrid.packs, shape().recurrent) == (True, False, 0)
+    assert sizes_for(RolloutConfig())["max_sequences"] == 1024
+    assert sizes_for(RolloutConfig(), recurrent=GIB // 4)["max_sequences"] == 48
 
 
 def test_sizes_that_the_user_sets_are_left_alone():

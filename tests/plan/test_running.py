@@ -107,8 +107,15 @@ def test_a_trainer_that_is_lost_for_want_of_memory_costs_no_finished_step(tmp_pa
 
 
 def test_an_engine_that_ran_out_gives_up_some_of_its_share_too():
-    sizes = out_of_memory.smaller(RolloutConfig(memory_share=0.85))
+    sizes = out_of_memory.smaller(RolloutConfig(memory_share=0.85), "CUDA out of memory")
     assert sizes == {"micro_batch_tokens": 8192, "memory_share": 0.8}
+
+
+def test_an_engine_whose_share_was_too_small_keeps_it():
+    sizes = out_of_memory.smaller(
+        RolloutConfig(memory_share=0.85), "No available memory for the cache blocks"
+    )
+    assert sizes == {"micro_batch_tokens": 8192}
 
 
 def test_a_phase_without_forward_passes_gets_no_advice_on_their_size():

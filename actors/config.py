@@ -151,7 +151,7 @@ class TrainerConfig(WorkersConfig, ModelConfig):
     max_grad_norm: float = bounded(1.0, at_least=0)
     """Gradients are clipped to this norm. 0: no clipping."""
     zero_stage: int = bounded(2, at_least=0, at_most=3)
-    """DeepSpeed ZeRO stage."""
+    """DeepSpeed ZeRO stage. Gradients add up in fp32, but at stage 1 in the role's `dtype`."""
     offload: Literal["none", "optimizer", "parameters"] = "none"
     """Keep the optimizer (ZeRO 1 to 3), or it and the parameters (ZeRO 3), in host memory."""
     gradient_checkpointing: bool = False

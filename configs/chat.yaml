@@ -5,7 +5,7 @@ data: {train: data/conversations.jsonl, prompts_per_step: 16}
 policy: {model: HuggingFaceTB/SmolLM2-135M-Instruct, lr: 6.0e-5, group: all}
 rollout: {max_new_tokens: 24, stop: [".", "!"], group: all}
 reference: {group: all}
-critic: {model: EleutherAI/pythia-70m, lr: 3.0e-5, head_lr: 1.0e-4, group: all}
+critic: {model: EleutherAI/pythia-70m, lr: 3.0e-5, head_lr: 1.0e-4, dtype: fp32, group: all}
 rewards:
   sentiment:
     kind: model

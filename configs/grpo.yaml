@@ -2,9 +2,9 @@
 # to join clauses with a conjunction.
 run: {dir: runs/grpo, steps: 20}
 data: {train: data/openings.txt, prompts_per_step: 4, samples_per_prompt: 6}
-policy: {model: distilbert/distilgpt2, lr: 5.0e-5, group: all}
+policy: {model: distilbert/distilgpt2, lr: 5.0e-5, dtype: fp32, group: all}
 rollout: {max_new_tokens: 16, ignore_eos: true, group: all}
-reference: {group: all}
+reference: {dtype: fp32, group: all}
 rewards:
   joined:
     kind: rule

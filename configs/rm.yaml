@@ -9,6 +9,7 @@ model: EleutherAI/pythia-70m
 lr: 2.0e-5
 schedule: linear
 warmup_steps: 4
+dtype: fp32
 group: all
 eval: {every: 40, rows: 64}
 checkpoint: {every: 0, keep: 1}

@@ -9,6 +9,7 @@ model: distilbert/distilgpt2
 lr: 3.0e-4
 schedule: linear
 warmup_steps: 2
+dtype: fp32
 group: all
 eval: {every: 30, rows: 32}
 checkpoint: {every: 0, keep: 1}

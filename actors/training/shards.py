@@ -17,13 +17,13 @@ from actors.checksums import file_checksum
 from actors.progress import report_progress
 
 
-def write(folder: Path, rank: int, parts: Mapping[str, dict[str, Tensor]]) -> dict[str, str]:
-    """Write one file for each part, durably. Returns each file's checksum by name."""
+def write(folder: Path, rank: int, parts: dict[str, dict[str, Tensor]]) -> dict[str, str]:
+    """Move each part into a file, durably. Returns each file's checksum by name."""
     folder.mkdir(exist_ok=True)
     checksums = {}
-    for part, tensors in parts.items():
+    for part in list(parts):
         path = folder / f"{part}-{rank:05}.safetensors"
-        save_file(tensors, path)
+        save_file(parts.pop(part), path)
         with path.open("rb") as file:
             os.fsync(file.fileno())
         checksums[path.name] = file_checksum(path)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -139,6 +139,11 @@ class Trainer:
             report_progress()
         self._saving = self._writer.submit(shards.write, folder, world.rank, parts)
         return counters | {"dtype": self.precision()}
+
+    def flush(self) -> None:
+        """Wait until the last `save` has let go of its copy. `saved` tells how it ended."""
+        assert self._saving is not None
+        wait([self._saving])
 
     def saved(self) -> dict[str, str] | None:
         """The checksums of the last `save`'s files, or None while they are being written."""

@@ -24,11 +24,20 @@ class Saver:
         self._keep = keep
         self._committing: asyncio.Task[None] | None = None
 
-    async def begin(self, manifest: dict[str, Any], state: Mapping[str, Any]) -> None:
-        """Returns once the trainers hold copies. Writing and committing go on in the background."""
+    async def begin(
+        self, manifest: dict[str, Any], state: Mapping[str, Any], in_turn: bool = False
+    ) -> None:
+        """Returns once the trainers hold copies. Writing and committing go on in the background.
+
+        `in_turn` takes longer, but the hosts hold only one trainer's copy at a time.
+        """
         await self.settle()
         partial = self._checkpoints.begin(manifest["step"])
-        counters = {name: await each.save(partial / name) for name, each in self._trainers.items()}
+        counters = {}
+        for name, trainer in self._trainers.items():
+            counters[name] = await trainer.save(partial / name)
+            if in_turn:
+                await trainer.flush()
         manifest = manifest | {"trainers": counters}
         self._committing = asyncio.create_task(self._commit(partial, manifest, state))
 

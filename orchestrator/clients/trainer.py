@@ -27,7 +27,7 @@ E = TypeVar("E")
 A = TypeVar("A")
 T = TypeVar("T")
 
-_EXPORTING = 3600.0  # Seconds
+_WRITING = 3600.0  # Seconds
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,12 @@ class TrainerClient(ABC, Generic[R, E]):
         async with self.group.turn("save"):
             return (await self.group.each(lambda trainer: trainer.save(folder)))[0]
 
+    async def flush(self) -> None:
+        """Wait until the ranks have written it, or have failed to."""
+        await self.group.scatter(
+            lambda trainer, _: trainer.flush(), range(self.group.size), _WRITING
+        )
+
     async def saved(self) -> dict[str, str] | None:
         """The checksums of the files of the last `save`, once all are written."""
         ranks = await self.group.each(lambda trainer: trainer.saved())
@@ -76,7 +82,7 @@ class TrainerClient(ABC, Generic[R, E]):
 
     async def export(self, export: Export, folder: Path) -> None:
         """On a worker, since the driver holds no weights."""
-        await self.group.scatter(lambda _, to: export_checkpoint(export, to), [folder], _EXPORTING)
+        await self.group.scatter(lambda _, to: export_checkpoint(export, to), [folder], _WRITING)
 
     @abstractmethod
     def _shares(self, examples: Sequence[E]) -> list[list[int]]:

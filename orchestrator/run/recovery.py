@@ -50,16 +50,16 @@ class Recovery:
         """The rollbacks so far no longer count towards `run.max_retries`."""
         self._losses = []
 
-    async def save(self, step: int) -> None:
+    async def save(self, step: int, in_turn: bool = False) -> None:
         """Begin a checkpoint, which is written in the background."""
         manifest = {"step": step, "best": self.best and self.best.to_json(), **self._provenance}
-        await self.saver.begin(manifest, await self._stage.state())
+        await self.saver.begin(manifest, await self._stage.state(), in_turn)
 
-    async def save_and_wait(self) -> None:
+    async def save_and_wait(self, in_turn: bool = False) -> None:
         """Returns once the last finished step, if there is one, has a whole checkpoint."""
         await self.saver.settle()
         if self._journal.step not in (0, self.saver.last_step):
-            await self.save(self._journal.step)
+            await self.save(self._journal.step, in_turn)
             await self.saver.settle()
 
     async def verified(self) -> Checkpoint:

@@ -155,7 +155,7 @@ class Runner:
             journal.show_warning(best.caveat)  # Not kept, since a longer run may disprove it.
         elif best and best.step not in (None, journal.step):
             journal.note(f"Step {best.step} evaluated best. `parley export --best` gives it.")
-        await self._recovery.save_and_wait()
+        await self._recovery.save_and_wait(in_turn=True)
         export = describe_export(await self._recovery.verified())
         folder = journal.folder.path / export.role
         await self._stage.trainers[0].export(export, folder)

@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks.scheduling.simulation import simulate
+from benchmarks.scheduling.stand_ins import StandIn
 from tests.stages.simulated_time import run
 
 
@@ -20,3 +21,14 @@ ROLES = ["rollout", "rewards.model", "reference", "critic", "policy"]
 )
 def test_colocated_roles_take_one_turn_each_over_four_minibatches(tmp_path, shared):
     assert run(simulate(tmp_path, engines=1, steps=2, shared=shared)).wakes == shared
+
+
+@pytest.mark.parametrize("shared", [ROLES, []])
+def test_a_policy_empties_its_cache_before_a_sync_only_on_a_shared_gpu(
+    tmp_path, monkeypatch, shared
+):
+    calls = []
+    monkeypatch.setattr(StandIn, "empty_cache", lambda self: calls.append("empty"))
+    monkeypatch.setattr(StandIn, "receive", lambda self, version: calls.append("receive"))
+    run(simulate(tmp_path, engines=1, steps=2, shared=shared))
+    assert calls == (["empty", "receive"] if shared else ["receive"]) * 2

@@ -3,13 +3,10 @@
 import argparse
 import multiprocessing
 import tempfile
-import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,11 +14,11 @@ import transformers
 from omegaconf import OmegaConf
 
 from actors.config import PolicyConfig
-from actors.models.flops import FlopMeter, peak_rate
+from actors.models.flops import FlopMeter
 from actors.models.placement import default_device, resolve_dtype
 from actors.types.transcript import Floats, Tokens
 from benchmarks.train import loops
-from orchestrator.cluster.heap import reuse_memory
+from benchmarks.train.timing import Timing, timed
 
 _KEYS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size"),
@@ -35,24 +32,21 @@ SHAPES = {
 }
 
 
-class Timing(NamedTuple):
-    seconds: float
-    first_norm: float
-    peak_rate: float
-    gpu_gib: float
-
-
 def arguments() -> argparse.Namespace:
     on_gpu = torch.cuda.is_available()
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.train",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
     add = parser.add_argument
     add("settings", nargs="*", help="of the policy, such as gradient_checkpointing=true")
     shapes = f"{', '.join(SHAPES)}, or these numbers with commas: {', '.join(_KEYS)}"
     add("--shape", default="1.5b" if on_gpu else "30m", help=shapes)
-    add("--prompts", type=int, default=32 if on_gpu else 4)
+    add("--prompts", type=int, default=32 if on_gpu else 4, help="in the batch")
     add("--samples", type=int, default=1, help="for each prompt")
-    add("--prompt-tokens", type=int, default=500 if on_gpu else 128)
-    add("--response-tokens", type=int, default=1500 if on_gpu else 384)
+    add("--prompt-tokens", type=int, default=500 if on_gpu else 128, help="of each prompt")
+    add("--response-tokens", type=int, default=1500 if on_gpu else 384, help="of each sample")
     add("--plain-rows", type=int, default=4, help="sequences in a micro-batch of the plain loop")
     add("--steps", type=int, default=3, help="after one to warm up")
     add("--compile", action="store_true", help="also time it with norms and MLPs compiled")
@@ -129,34 +123,6 @@ def save_model(args: argparse.Namespace, config: PolicyConfig) -> float:
     del model
     torch.cuda.empty_cache()
     return 3 * args.prompts * flops
-
-
-def timed(
-    build: Callable[[], loops.Step], config: PolicyConfig, steps: int, trace: Path | None
-) -> Timing:
-    if not torch.cuda.is_available():
-        reuse_memory()
-    step, seconds = build(), []
-    first_norm = step()
-    for _ in range(steps):
-        began = time.perf_counter()
-        step()
-        wait_for_device()
-        seconds.append(time.perf_counter() - began)
-    if trace:
-        with torch.profiler.profile() as profiler:
-            step()
-            wait_for_device()
-        profiler.export_chrome_trace(str(trace))
-        key = f"self_{default_device().type}_time_total"
-        print(profiler.key_averages().table(sort_by=key, row_limit=20))
-    gib = torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else 0
-    return Timing(median(seconds), first_norm, peak_rate(resolve_dtype(config.dtype)), gib)
-
-
-def wait_for_device() -> None:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import importlib.util
 
 from actors.dry_load import dry_load, require_weights, shape_of
 from actors.rewards.kinds.model import ModelRewarderConfig
-from orchestrator.check.ppo import check_ppo
+from orchestrator.check.ppo import check_ppo, check_tensor_parallel
 from orchestrator.check.preflight import Preflight
 from orchestrator.check.supervised import check_supervised
 from orchestrator.config.schema import (
@@ -33,6 +33,8 @@ def check(config: JobConfig, elsewhere: bool = False) -> Preflight:
                     require_weights(role, found.config)
                 ranks = isinstance(config, RmConfig)
                 found.shape = shape_of(dry_load(role, found.config, found.vocabulary, ranks=ranks))
+    if isinstance(config, TrainConfig):
+        check_tensor_parallel(preflight, config.rollout.tensor_parallel)
     for name in config.run.loggers:
         if not elsewhere and not importlib.util.find_spec(name):
             preflight.add_problems(f"run.loggers: {name} is not installed. Run: pip install {name}")

@@ -13,6 +13,8 @@ from orchestrator.plan.memory import GIB, PHASES, Parts, Phase
 from orchestrator.plan.placement import Node
 from orchestrator.telemetry.terminal import say
 
+_TIGHT = 0.95
+
 
 def show_plan(console: Console, plan: MemoryPlan) -> None:
     used = {phase for d in plan.devices for r in d.tenants for phase in plan.footprint(r, d).phases}
@@ -35,6 +37,8 @@ def show_plan(console: Console, plan: MemoryPlan) -> None:
         table.add_row(f"{name}, host", *(_total(plan.host_peak(node, each)) for each in phases))
     console.print()
     console.print(table)
+    host = max(sum(plan.host_peak(node, each).values()) for node in plan.nodes for each in phases)
+    say(console, f"\nA node needs more than {host / GIB:.0f} GiB of host memory.")
     say(console, "\nEach worker at its peak, in GiB, and the sizes that it gets:")
     for role in plan.workloads:
         device = next(each for each in plan.devices if role in each.tenants)
@@ -43,6 +47,26 @@ def show_plan(console: Console, plan: MemoryPlan) -> None:
         _wrapped(console, f"{role}, to {phase}: {', '.join(shown)}")
         if sizes := plan.sizes.get(role):
             _wrapped(console, "  " + " ".join(f"{key}={value}" for key, value in sizes.items()))
+
+
+def cautions(plan: MemoryPlan) -> Iterator[str]:
+    """What to know before renting the cluster, about a plan that fits."""
+    gpus = [device for device in plan.devices if device.index is not None]
+    tight = {
+        role
+        for device in gpus
+        for roles, parts in (plan.peak(device, phase) for phase in PHASES)
+        if sum(parts.values()) > _TIGHT * device.fraction * device.node.gpu_memory
+        for role in roles
+    }
+    if tight:
+        yield (
+            f"{' + '.join(sorted(tight))}: the peak is over {_TIGHT:.0%} of the GPU, which is "
+            "within the estimate's error, so it may not fit"
+        )
+    total = int(sum(node.free["GPU"] for node in plan.nodes))
+    if idle := total - len({(device.node.id, device.index) for device in gpus}):
+        yield f"{idle} of the {total} GPUs would be idle. Raise a role's workers to use them"
 
 
 def _busiest(phases: dict[Phase, Parts]) -> tuple[Phase, Parts]:

@@ -102,6 +102,17 @@ def _codec(
     return (PairCodec if getattr(settings, "pair", False) else ScorerCodec)(vocabulary, settings)
 
 
+def check_tensor_parallel(preflight: Preflight, parts: int) -> None:
+    shape = getattr(preflight.roles.get("policy"), "shape", None)
+    # A shape has one head where the config does not tell.
+    if shape and shape.heads > 1 and shape.heads % parts:
+        fitting = [str(n) for n in range(1, min(shape.heads, 16) + 1) if shape.heads % n == 0]
+        preflight.add_problems(
+            f"rollout.tensor_parallel: {parts} does not divide the policy's {shape.heads} "
+            f"attention heads. Use one of {', '.join(fitting)}"
+        )
+
+
 def _check_filters(preflight: Preflight, key: str, rows: Examples[Row], mix: RewardMix) -> None:
     """A `where` that misses, such as `true` against a table's "True", would be a silent zero."""
     idle, unscored, first = set(mix.configs), 0, ""

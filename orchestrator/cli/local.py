@@ -56,7 +56,7 @@ def check(
     """Find a config's problems without loading weights, and show the placement."""
     from orchestrator.check import check as check_config
     from orchestrator.check.memory import as_named, plan_memory
-    from orchestrator.check.memory_summary import show_plan
+    from orchestrator.check.memory_summary import cautions, show_plan
     from orchestrator.check.summary import show, show_colocations
     from orchestrator.config.loader import load
     from orchestrator.config.schema import schema_of
@@ -75,13 +75,16 @@ def check(
             show_plan(console, plan)
             if misfit:
                 preflight.add_problems(f"it does not fit {cluster}.\n{misfit}")
+            else:
+                preflight.warnings += cautions(plan)
     else:
         preflight.add_problems("--cluster: there is no plan until every role's model can be read")
     for warning in preflight.warnings:
         terminal.warn(console, warning)
     if preflight.problems:
         raise InputError.listing(preflight.problems)
-    terminal.say(console, "No problems found.", "green")
+    scope = " in what could be checked from here" if nodes and preflight.warnings else ""
+    terminal.say(console, f"No problems found{scope}.", "green")
 
 
 @app.command()

@@ -32,6 +32,7 @@ _ALIASES = {
 }
 _MOST_GPUS = 4096
 _COUNTS = re.compile(r"(?:(\d{1,6})[X*\N{MULTIPLICATION SIGN}] ?)?" * 2 + "(.*)", re.ASCII)
+_FORM = re.compile(r"-(SXM\d?|PCIE|HBM\dE?)\b")  # It does not change a kind's memory.
 _SIZED = re.compile(r"(?:([A-Z][A-Z\d-]*)-)?(\d{1,4}(?:\.\d+)?)-?(GIB|GB|G)", re.ASCII)
 
 
@@ -41,11 +42,12 @@ def parse_cluster(text: str) -> list[Node]:
     counts = _COUNTS.fullmatch(tidy)
     assert counts is not None
     *_, nodes, gpus = 1, 1, *(int(count) for count in counts.groups()[:2] if count)
-    kind = _kind(re.sub("[ _]", "-", counts[3]))
+    kind = _kind(_FORM.sub("", re.sub("[ _]", "-", counts[3])))
     if kind is None or not 0 < nodes * gpus <= _MOST_GPUS:
         raise InputError(
             f"--cluster: cannot read {text!r}. Write NODESxGPUSxKIND, as in 2x8xH100, for 1 to "
-            f"{_MOST_GPUS} GPUs. The kind is one of {', '.join(GPUS)}, or a size such as 24GB"
+            f"{_MOST_GPUS} GPUs. The kind is one of {', '.join(GPUS)}, or a size such as 24GB "
+            "or RTX4090-24GB"
         )
     name, size = kind
     labels = {ACCELERATOR: name} if name else {}

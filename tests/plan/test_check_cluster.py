@@ -83,6 +83,26 @@ def test_where_no_setting_helps_it_names_a_cluster_that_does(capsys):
     run_check(capsys, config, "--cluster", larger, *ways(output)[0])
 
 
+def test_a_tight_fit_idle_gpus_and_the_hosts_memory_are_pointed_out(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    config = grpo(policy={"workers": 4})
+    roomy = run_check(capsys, config, "--cluster", "8xH100")
+    assert "3 of the 8 GPUs would be idle" in roomy
+    assert "A node needs more than 92 GiB of host memory" in roomy  # 12 bytes a parameter.
+    assert "may not fit" not in roomy
+    peak = max(map(float, re.search(r"GPUs 1-4 ([ \d.]+)", roomy)[1].split()[:-1]))
+    budget = "policy.micro_batch_tokens=" + re.findall(r"micro_batch_tokens=(\d+)", roomy)[-1]
+    tight = run_check(capsys, config, "--cluster", f"5x{peak + 1:.0f}GiB", budget)
+    assert "policy: the peak is over 95% of the GPU" in tight
+    assert "idle" not in tight
+
+
+def test_engines_that_cannot_divide_the_heads_are_refused(capsys):
+    config = grpo(policy={"workers": 4}, rollout={"tensor_parallel": 3})
+    output = " ".join(run_check(capsys, config, "--cluster", "8xH100", status=2).split())
+    assert "3 does not divide the policy's 32 attention heads. Use one of 1, 2, 4, 8, 16" in output
+
+
 def test_too_few_gpus_or_another_kind_is_refused(capsys):
     output = run_check(capsys, grpo(policy={"workers": 8}), "--cluster", "8xH100", status=2)
     assert "Needed: 9 GPU" in output

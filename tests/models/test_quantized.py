@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from actors.config import ReferenceConfig, TrainerConfig
+from actors.config import LoraConfig, ReferenceConfig, TrainerConfig
 from actors.dry_load import check_model
 from actors.models.export import export
 from actors.models.loading import load_language_model
-from benchmarks.families.sampler import gaps_in_full_and_under_lora
+from benchmarks.families.sampler import gap_after_an_update
 from benchmarks.families.tiny import tiny_family
 from tests.models.plain import BATCH, close
 from tests.rollout import remote
@@ -85,7 +85,8 @@ def test_as_a_reference_on_a_cpu_it_is_the_policy_before_training(published):
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
-def test_the_engine_follows_its_updates(published, engine):
+@pytest.mark.parametrize("lora", [None, LoraConfig(rank=2)], ids=["full", "lora"])
+def test_the_engine_follows_its_updates(published, engine, lora):
     with remote.process() as executor:
-        pair = remote.Pair(executor, engine, published[0], bucket_mb=1)
-        assert max(gaps_in_full_and_under_lora(pair)) < 1e-4
+        pair = remote.Pair(executor, engine, published[0], {"lora": lora}, bucket_mb=1)
+        assert gap_after_an_update(pair) < 1e-4

@@ -68,14 +68,18 @@ def _blocks(chunk: slice, logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
         yield rows, logits[rows.start - chunk.start : rows.stop - chunk.start]
 
 
+def product_in_fp32(hidden: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    """`hidden @ weight.T`. bf16 would round a logit of 20 to a multiple of 0.125."""
+    if hidden.is_cuda and hidden.dtype == weight.dtype != torch.float32:
+        return torch.mm(hidden, weight.T, out_dtype=torch.float32, out=out)  # It copies no weights.
+    return torch.mm(hidden.float(), weight.float().T, out=out)
+
+
 def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     """Logits of the rows that the tokenizer has. The others get no probability at all."""
     out = out[: len(hidden)]
     size = out.shape[1]
-    if hidden.is_cuda and hidden.dtype != out.dtype:
-        torch.mm(hidden, weight[:size].T, out_dtype=out.dtype, out=out)
-    else:
-        torch.mm(hidden.float(), weight[:size].float().T, out=out)
+    product_in_fp32(hidden, weight[:size], out)
     return out if bias is None else out.add_(bias[:size])
 
 

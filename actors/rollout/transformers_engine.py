@@ -13,6 +13,7 @@ from actors.bridge import PolicyCodec
 from actors.config import FrozenConfig, PolicyConfig, RolloutConfig
 from actors.models import lora
 from actors.models.loading import load_language_model
+from actors.models.logprobs import product_in_fp32
 from actors.models.offloading import Offloadable
 from actors.models.placement import default_device
 from actors.progress import report_progress
@@ -99,12 +100,7 @@ class TransformersEngine(Offloadable):
 
 
 def _logits_in_fp32(head: nn.Linear, hidden: Tensor) -> Tensor:
-    """bf16 would round a logit of 20 to a multiple of 0.125."""
-    rows = hidden.flatten(0, -2)
-    if rows.is_cuda and rows.dtype == head.weight.dtype != torch.float32:
-        logits = torch.mm(rows, head.weight.T, out_dtype=torch.float32)  # It copies no weights.
-    else:
-        logits = rows.float() @ head.weight.float().T
+    logits = product_in_fp32(hidden.flatten(0, -2), head.weight)
     return (logits if head.bias is None else logits + head.bias).view(*hidden.shape[:-1], -1)
 
 

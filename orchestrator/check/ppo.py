@@ -21,7 +21,7 @@ from actors.types.transcript import Row
 from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.check.preflight import USUAL_PROMPT_LIMIT, Preflight
 from orchestrator.check.prompts import check_prompts, check_template_args
-from orchestrator.config.job import job_id
+from orchestrator.cluster.connect import embeds
 from orchestrator.config.schema import TrainConfig
 from orchestrator.data import Examples, Prompting, load_prompts
 
@@ -29,7 +29,7 @@ from orchestrator.data import Examples, Prompting, load_prompts
 def check_ppo(preflight: Preflight, config: TrainConfig) -> None:
     preflight.identity["the use of a critic (algorithm.advantage)"] = config.algorithm.needs_critic
     codecs = role_codecs(preflight, config)
-    embedded = config.run.address is None and job_id() is None and not preflight.elsewhere
+    embedded = embeds(config.run.address) and not preflight.elsewhere
     may_have_vllm = not embedded or importlib.util.find_spec("vllm") is not None
     markup = None
     if "policy" in codecs:

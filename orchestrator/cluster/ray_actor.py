@@ -36,6 +36,7 @@ class Crash(Exception):
 class Actor:
     def __init__(self) -> None:
         self._host: Host[Any] = Host()
+        self._on_cpu = False
 
     def prepare(
         self, environment: Mapping[str, str], log: Path, on_cpu: bool
@@ -45,6 +46,7 @@ class Actor:
         Returns the process, and the file that shows its progress.
         """
         _outlive_sigterm()
+        self._on_cpu = on_cpu
         if on_cpu:
             reuse_memory()
         host = ray.util.get_node_ip_address()
@@ -73,7 +75,8 @@ class Actor:
             full = is_out_of_memory(error)
             raise Crash(f"{type(error).__name__}: {error}", traceback.format_exc(), full) from None
         finally:
-            release_memory()
+            if self._on_cpu:
+                release_memory()
 
 
 def _outlive_sigterm() -> None:

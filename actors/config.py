@@ -183,6 +183,9 @@ class TrainerConfig(WorkersConfig, ModelConfig):
 class PolicyConfig(TrainerConfig):
     """The model that learns."""
 
+    tool_parser: str | None = None
+    """Name of the vLLM parser that reads its tool calls. Null: found from its tokenizer."""
+
 
 @dataclass(kw_only=True)
 class CriticConfig(TrainerConfig):
@@ -222,6 +225,8 @@ class RolloutConfig(WorkersConfig):
     """Sampling temperature. Policy and reference log-probs use it too."""
     top_p: float = bounded(1.0, above=0, at_most=1)
     """Sample from the likeliest tokens that hold this much probability."""
+    top_k: int | None = bounded(None, at_least=1)
+    """Sample from this many of the likeliest tokens, before `top_p` applies. Null: from all."""
     stop: list[str] = field(default_factory=list)
     """Strings that end a response."""
     ignore_eos: bool = False

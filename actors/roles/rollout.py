@@ -13,7 +13,7 @@ from actors.models.classes import empty_model, language_class
 from actors.models.flops import FlopMeter
 from actors.models.placement import resolve_dtype
 from actors.rollout.engine import Generation, InferenceEngine, engine_name
-from actors.types.trajectory import Request, Trajectory
+from actors.types.trajectory import Request, Sampling, Trajectory
 from actors.weight_sync.channel_info import ChannelInfo
 
 # The device waits while a call returns and the next one comes. So a call works for this many
@@ -29,6 +29,7 @@ class Rollout:
         """None while the engine does not hold a whole set of weights."""
         self._max_prompt_tokens = max_prompt_tokens
         self._max_new_tokens = config.max_new_tokens
+        self._sampling = Sampling(config.temperature, config.top_p, config.top_k)
         longest = max_prompt_tokens + config.max_new_tokens
         # Calls return even from an engine that is stuck, so the driver's timeout cannot see that.
         # Its oldest response gains a token at almost every step, however slow the steps are.
@@ -78,8 +79,8 @@ class Rollout:
                 row = request.row
                 prompt = self.codec.encode_prompt(row.prompt, self._max_prompt_tokens, row.tools)
                 self.meter.add(self.meter.forward([range(len(prompt.ids) - 1)]))
-            limit = min(request.limit or most, most)
-            self.engine.add(Generation(request, prompt, limit, self.codec.stop_watcher()))
+            limit, sampling = min(request.limit or most, most), request.sampling or self._sampling
+            self.engine.add(Generation(request, prompt, limit, sampling, self.codec.stop_watcher()))
         began, ended = time.monotonic(), list[Generation]()
         while self.engine.busy:
             ended += self.engine.step()

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from actors.config import RolloutConfig
 from actors.models.placement import default_device
-from actors.types.trajectory import Request
+from actors.types.trajectory import Request, Sampling
 from actors.types.transcript import Tokens
 from actors.weight_sync.channel_info import ChannelInfo
 
@@ -19,6 +19,7 @@ class Generation:
     request: Request
     prompt: Tokens
     max_new_tokens: int
+    sampling: Sampling
     stops: Callable[[Sequence[int]], bool]
     """Takes the newest actions, and says whether they end a stop string."""
     action_ids: list[int] = field(default_factory=list)

@@ -18,6 +18,7 @@ from actors.models.offloading import Offloadable
 from actors.models.placement import default_device
 from actors.progress import report_progress
 from actors.rollout.engine import Generation
+from actors.types.trajectory import Sampling
 from actors.weight_sync.channel_info import ChannelInfo, SyncFailed
 from actors.weight_sync.receiver import WeightReceiver
 
@@ -104,6 +105,19 @@ def _logits_in_fp32(head: nn.Linear, hidden: Tensor) -> Tensor:
     return (logits if head.bias is None else logits + head.bias).view(*hidden.shape[:-1], -1)
 
 
+def _chances(logprobs: Tensor, sampling: Sampling, temperature: float) -> Tensor:
+    """[rows, vocabulary] From log-probs at that temperature. They need not add up to 1."""
+    top_k = sampling.top_k if sampling.temperature else 1
+    if sampling.temperature not in (0, temperature):
+        logprobs = (logprobs * (temperature / sampling.temperature)).log_softmax(-1)
+    chances = logprobs.exp()
+    if top_k or sampling.top_p < 1:
+        ranked, order = chances.topk(min(top_k or chances.shape[1], chances.shape[1]))
+        outside = ranked.cumsum(-1) - ranked >= sampling.top_p * ranked.sum(-1, keepdim=True)
+        chances = torch.zeros_like(chances).scatter_(1, order, ranked.masked_fill(outside, 0))
+    return chances
+
+
 class _Sampler:
     """Draws each row's tokens from its own seed, so that its neighbours make no difference."""
 
@@ -120,11 +134,10 @@ class _Sampler:
     def choose(self, _ids: Tensor, logits: Tensor) -> Tensor:
         """[rows, vocabulary] Logits that leave greedy decoding one choice: the sampled token."""
         logprobs = (logits[:, : self._vocab_size] / self._config.temperature).log_softmax(-1)
-        probabilities = logprobs.exp()
-        if self._config.top_p < 1:
-            ranked, order = probabilities.sort(descending=True)
-            outside = ranked.cumsum(-1) - ranked >= self._config.top_p
-            probabilities = probabilities.scatter(1, order, ranked.masked_fill(outside, 0))
+        probabilities = torch.empty_like(logprobs)
+        for sampling in {row.sampling for row in self._rows}:
+            own = [index for index, row in enumerate(self._rows) if row.sampling == sampling]
+            probabilities[own] = _chances(logprobs[own], sampling, self._config.temperature)
         edges = probabilities.cumsum(-1, dtype=torch.float64)
         draws = edges.new_tensor([[random.random()] for random in self._randoms])
         chosen = torch.searchsorted(edges, draws * edges[:, -1:], right=True)

@@ -178,8 +178,10 @@ class VllmEngine:
 
         settings = SamplingParams(
             seed=generation.request.seed,
-            temperature=1.0,  # See Extension.shape_logits.
-            top_p=self._config.top_p,
+            # Extension.shape_logits has applied the config's temperature.
+            temperature=generation.sampling.temperature / self._config.temperature,
+            top_p=generation.sampling.top_p,
+            top_k=generation.sampling.top_k or 0,
             max_tokens=generation.max_new_tokens,
             ignore_eos=True,
             stop_token_ids=list(self._codec.stop_ids),

@@ -24,6 +24,15 @@ class Key(NamedTuple):
     sample: int
 
 
+class Sampling(NamedTuple):
+    """How actions are drawn."""
+
+    temperature: float
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """What an engine needs to sample one response."""
@@ -33,6 +42,8 @@ class Request:
     seed: int
     limit: int | None = None
     """Ends the response before `rollout.max_new_tokens`."""
+    sampling: Sampling | None = None
+    """In place of the `rollout` section's. Log-probs stay at `rollout.temperature`."""
 
 
 class Dropped(NamedTuple):

@@ -97,6 +97,14 @@ class Transcript:
         """The response as an assistant's message, with any reasoning and tool calls."""
         return self.turn or {"role": "assistant", "content": self.text}
 
+    @property
+    def messages(self) -> list[Message]:
+        """The whole conversation."""
+        prompt = self.row.prompt
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        return [*prompt, self.message]
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tokens:

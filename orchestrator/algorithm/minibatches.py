@@ -4,10 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from actors.types.trajectory import Trajectory
+from orchestrator.algorithm import seeds
 from orchestrator.config.algorithm import AlgorithmConfig
+from orchestrator.config.schema import TrainConfig
 
 Minibatch = Mapping[int, float]
 """The weight of every token of each of its samples, by the sample's index."""
+
+
+def of_step(batch: Sequence[Trajectory], config: TrainConfig, step: int) -> list[Minibatch]:
+    random = seeds.generator(config.run.seed, seeds.Purpose.MINIBATCHES, step)
+    return list(split([len(each.logprobs) for each in batch], config.algorithm, random))
 
 
 def split(

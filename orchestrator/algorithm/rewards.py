@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean, pstdev
-from typing import Any
+from typing import Any, Self
 
 from actors.errors import RunError
 from actors.rewards import Fallback, RewarderConfig, Score
@@ -14,6 +14,7 @@ from actors.rewards.columns import column
 from actors.rewards.rewarder import scoring_error
 from actors.types.trajectory import Dropped, Trajectory
 from actors.types.transcript import Row, Transcript
+from orchestrator.config.schema import TrainConfig
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class RewardMix:
         self.configs = dict(configs)
         self.unfinished_penalty = unfinished_penalty
         self.moments = {name: Moments() for name, config in configs.items() if config.normalize}
+
+    @classmethod
+    def of(cls, config: TrainConfig) -> Self:
+        return cls(config.rewards, config.algorithm.unfinished_penalty)
 
     def applies(self, name: str, row: Row) -> bool:
         """Whether the row passes this rewarder's `where`."""

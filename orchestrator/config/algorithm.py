@@ -40,8 +40,12 @@ class AlgorithmConfig(LossConfig):
     """First steps, in which only the critic learns."""
     unfinished_penalty: float = bounded(0.0, at_least=0)
     """Taken from the reward of a response that reached `rollout.max_new_tokens`."""
-    max_staleness: int = bounded(0, at_least=0, at_most=1)
-    """1: sample and score the next step while this one trains."""
+    drop_ties: bool = False
+    """Dynamic sampling: replace the groups whose rewards are all equal, before length penalties."""
+    max_tie_rounds: int = bounded(10, at_least=1)
+    """With `drop_ties`: a step looks at up to this many times `data.prompts_per_step` groups."""
+    max_staleness: int = bounded(0, at_least=0)
+    """Steps that sampling and scoring may run ahead of training. 0: on-policy."""
     max_logprob_gap: float | None = bounded(None, above=0)
     """A `rollout/logprob_gap` up to this passes, whatever its cause. Null: 0.001, or
     0.5 for a quantized engine."""

@@ -9,11 +9,14 @@ import xxhash
 
 from actors.rewards import RewarderConfig
 from actors.types.trajectory import Trajectory
+from actors.types.transcript import Row
+from orchestrator.algorithm import seeds
 from orchestrator.algorithm.kl import mean_kl
-from orchestrator.algorithm.rewards import Rewards
+from orchestrator.algorithm.rewards import RewardMix, Rewards
 from orchestrator.checkpoint.best import Evaluation
 from orchestrator.config.schema import TrainConfig
 from orchestrator.data import Examples
+from orchestrator.rollout.pipeline import Pipeline, joined
 from orchestrator.stages.metrics import of_samples
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "stop", "ignore_eos")
@@ -25,6 +28,15 @@ def basis(held_out: Examples[Any], most: int, rewarders: Mapping[str, RewarderCo
     """A digest of the held-out rows, and of the weights that their scores are summed by."""
     weights = sorted((name, float(rewarder.weight)) for name, rewarder in rewarders.items())
     return _digest((held_out.digest(), min(most, len(held_out)), weights))
+
+
+async def evaluate(pipeline: Pipeline, held_out: Examples[Row], config: TrainConfig) -> Evaluation:
+    """With the weights that the engines hold."""
+    rows = held_out.fixed_sample(config.eval.rows)
+    groups = map(pipeline.start, seeds.requests(rows, 1, config.run.seed, step=0))
+    scored = await joined(group.scored for group in groups)
+    scored, rewards = RewardMix.of(config).without_statistics().reward(scored)
+    return evaluation(scored, rewards, held_out, config)
 
 
 def evaluation(

@@ -7,7 +7,7 @@ from typing import Any
 
 from actors.types.trajectory import Trajectory
 from actors.types.transcript import Row
-from orchestrator.algorithm import kl, minibatches, seeds
+from orchestrator.algorithm import kl, minibatches
 from orchestrator.algorithm.advantages import with_advantages
 from orchestrator.algorithm.drops import count_drops, failing
 from orchestrator.algorithm.rewards import RewardMix
@@ -17,9 +17,8 @@ from orchestrator.cluster.tasks import both
 from orchestrator.config.schema import TrainConfig
 from orchestrator.data import Examples
 from orchestrator.rollout.buffer import Buffer
-from orchestrator.rollout.pipeline import joined
 from orchestrator.stages import metrics as measure
-from orchestrator.stages.evaluation import evaluation
+from orchestrator.stages.evaluation import evaluate
 from orchestrator.stages.roles import Roles
 from orchestrator.stages.sampler_check import SamplerCheck
 from orchestrator.stages.stage import StepResult
@@ -56,7 +55,7 @@ class PPO:
         self.buffer = Buffer(
             self.pipeline, prompts, config.data, config.run, algorithm.max_staleness
         )
-        self.mix = RewardMix(config.rewards, algorithm.unfinished_penalty)
+        self.mix = RewardMix.of(config)
         self.sampler_check = SamplerCheck(config, self.policy, self.rollout, journal.warn)
         self.last = _State(algorithm.kl_coef)
 
@@ -88,8 +87,7 @@ class PPO:
             if algorithm.kl_is_reward and not exact and (staleness or not critic):
                 batch = await policy.with_old_logprobs(batch)
             batch = with_advantages(batch, kl_coef, algorithm)
-            random = seeds.generator(config.run.seed, seeds.Purpose.MINIBATCHES, step)
-            updates = list(minibatches.split([len(t.logprobs) for t in batch], algorithm, random))
+            updates = minibatches.of_step(batch, config, step)
             learns = step > algorithm.critic_warmup_steps
             by_critic, by_policy = await both(
                 critic.train(batch, updates, step) if critic else asyncio.sleep(0, Trained()),
@@ -106,7 +104,10 @@ class PPO:
             metrics |= {"kl": state.kl, "kl/coef": kl_coef}
             if learns:  # A policy that stands still says nothing about the weight.
                 state = replace(state, kl_coef=kl.adapted(kl_coef, state.kl, len(batch), algorithm))
-        return self._finish(step, state, StepResult(metrics, records))
+        trained = [
+            replace(t, old_logprobs=old) for t, old in zip(batch, by_policy.outputs, strict=True)
+        ]
+        return self._finish(step, state, StepResult(metrics, records, trained))
 
     async def _with_scores_and_values(
         self, step: int, sampled: Sequence[Trajectory]
@@ -124,12 +125,8 @@ class PPO:
 
     async def evaluate(self, step: int) -> Evaluation:
         assert self.held_out is not None
-        rows = self.held_out.fixed_sample(self.config.eval.rows)
         await self.rollout.update_weights(version=step)
-        groups = map(self.pipeline.start, seeds.requests(rows, 1, self.config.run.seed, step=0))
-        scored = await joined(group.scored for group in groups)
-        scored, rewards = self.mix.without_statistics().reward(scored)
-        return evaluation(scored, rewards, self.held_out, self.config)
+        return await evaluate(self.pipeline, self.held_out, self.config)
 
     @property
     def done(self) -> str | None:

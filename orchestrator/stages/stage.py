@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from actors.types.trajectory import Trajectory
 from orchestrator.checkpoint.best import Evaluation
 from orchestrator.clients.trainer import TrainerClient
 
@@ -12,6 +13,8 @@ from orchestrator.clients.trainer import TrainerClient
 class StepResult:
     metrics: Mapping[str, float]
     samples: Sequence[Mapping[str, Any]] = ()
+    trained: Sequence[Trajectory] = ()
+    """With their advantages, and the trainer's log-probs as `old_logprobs`."""
 
 
 class Stage(Protocol):

@@ -83,7 +83,7 @@ def results(run):
     """All that does not depend on the clock. A tensor is given by one random projection."""
 
     def timeless(line):
-        timed = ("time/", "speed/")
+        timed = ("time/", "speed/", "idle/")
         return {k: v for k, v in line.items() if not k.startswith(timed) and "seconds" not in k}
 
     def projection(tensor):

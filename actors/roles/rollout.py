@@ -22,11 +22,19 @@ SHORTEST_CALL, LONGEST_CALL = 0.1, 1.0
 
 
 class Rollout:
-    def __init__(self, config: RolloutConfig, policy: PolicyConfig, max_prompt_tokens: int) -> None:
+    def __init__(
+        self,
+        config: RolloutConfig,
+        policy: PolicyConfig,
+        max_prompt_tokens: int,
+        interruptible: bool = False,
+    ) -> None:
+        """An `interruptible` engine expects new weights in the middle of its responses."""
         vocabulary = Vocabulary.load("policy", policy)
         self.codec = PolicyCodec(vocabulary, policy, config)
         self.version: int | None = None
         """None while the engine does not hold a whole set of weights."""
+        self._interrupted: list[Generation] = []
         self._max_prompt_tokens = max_prompt_tokens
         self._max_new_tokens = config.max_new_tokens
         self._sampling = Sampling(config.temperature, config.top_p, config.top_k)
@@ -37,15 +45,16 @@ class Rollout:
         self._idle_steps, self._idle_since = 0, time.monotonic()
         self.meter = _meter(config, policy)
         self._engine_name = engine_name(config)
+        size = vocabulary.size
         self.engine: InferenceEngine
         if self._engine_name == "vllm":
             from actors.rollout.vllm_engine import VllmEngine
 
-            self.engine = VllmEngine(config, policy, self.codec, vocabulary.size, longest)
+            self.engine = VllmEngine(config, policy, self.codec, size, longest, interruptible)
         else:
             from actors.rollout.transformers_engine import TransformersEngine
 
-            self.engine = TransformersEngine(config, policy, self.codec, vocabulary.size)
+            self.engine = TransformersEngine(config, policy, self.codec, size, interruptible)
 
     def notes(self) -> list[str]:
         notes = [f"generates with {self._engine_name}"]
@@ -59,11 +68,19 @@ class Rollout:
     def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
         self.engine.connect(channels)
 
-    def receive(self, version: int) -> bool:
-        """Returns whether the next sync has to bring a frozen base again."""
+    def receive(self, version: int, resume: bool = False) -> bool:
+        """Returns whether the next sync has to bring a frozen base again.
+
+        With `resume`, the responses under way go on afterwards. The engine reads them anew, so
+        each action's log-prob is that of one version, and owes nothing to an older cache.
+        """
+        running = self.engine.abort()
+        if self.version is not None:
+            for generation in running:
+                generation.sampled_with(self.version)
+        self._interrupted = self._interrupted + running if resume else []
         merges = self.engine.merges is not None
         needs_base, self.version = merges or self.version is None, None
-        self.engine.abort()  # A run that goes back to a checkpoint leaves its requests behind.
         self.engine.receive(version, needs_base)
         self.version = version
         return merges
@@ -73,6 +90,9 @@ class Rollout:
         if self.version != version:
             held = "no whole set" if self.version is None else f"version {self.version}"
             raise RunError(f"rollout: asked for weights version {version}, but it holds {held}.")
+        for generation in self._interrupted:
+            self.engine.add(generation)
+        self._interrupted = []
         row, most = None, self._max_new_tokens
         for request in requests:
             if request.row is not row:  # The requests of a group come side by side.
@@ -104,7 +124,8 @@ class Rollout:
         logprobs = np.array(generation.logprobs, np.float32)
         read = range(len(prompt.ids) - 1, len(prompt.ids) - 1 + len(logprobs))
         self.meter.add(self.meter.forward([read], logits=len(read)), tokens=len(read))
-        versions = np.full(len(logprobs), version, np.int32)
+        generation.sampled_with(version)
+        versions = np.array(generation.versions, np.int32)
         return Trajectory(request.key, transcript, logprobs, versions, {"policy": counts})
 
     def sleep(self) -> None:

@@ -24,6 +24,24 @@ class Generation:
     """Takes the newest actions, and says whether they end a stop string."""
     action_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    @property
+    def context(self) -> list[int]:
+        """What an engine reads before it goes on."""
+        return [*self.prompt.ids.tolist(), *self.action_ids]
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.ids) + len(self.action_ids)
+
+    @property
+    def remaining(self) -> int:
+        return self.max_new_tokens - len(self.action_ids)
+
+    def sampled_with(self, version: int) -> None:
+        """Ascribe the newest actions to these weights."""
+        self.versions += [version] * (len(self.action_ids) - len(self.versions))
 
 
 class InferenceEngine(Protocol):
@@ -34,13 +52,14 @@ class InferenceEngine(Protocol):
     def busy(self) -> bool:
         """It holds generations that have not ended."""
 
-    def add(self, generation: Generation) -> None: ...
+    def add(self, generation: Generation) -> None:
+        """It may have actions already."""
 
     def step(self) -> list[Generation]:
         """Do the smallest piece of work. Returns the generations that it ended."""
 
-    def abort(self) -> None:
-        """Forget every generation."""
+    def abort(self) -> list[Generation]:
+        """Give up every generation. If the engine is `interruptible`, each has all its actions."""
 
     def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
         """Join a channel, as that member, from each of the engine's devices."""

@@ -1,12 +1,15 @@
 """Sampling with transformers, where vLLM is not installed."""
 
+import math
+import time
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain, compress
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from actors.bridge import PolicyCodec
@@ -22,13 +25,23 @@ from actors.types.trajectory import Sampling
 from actors.weight_sync.channel_info import ChannelInfo, SyncFailed
 from actors.weight_sync.receiver import WeightReceiver
 
+# A batch that is broken off has to be read again. So it runs for at least this many seconds, and
+# for this many times as long as it took to read.
+SHORTEST_RUN, RUN_FOR_EACH_READ = 1.0, 8
+
 
 class TransformersEngine(Offloadable):
     merges: str | None = None
 
     def __init__(
-        self, config: RolloutConfig, policy: PolicyConfig, codec: PolicyCodec, vocab_size: int
+        self,
+        config: RolloutConfig,
+        policy: PolicyConfig,
+        codec: PolicyCodec,
+        vocab_size: int,
+        interruptible: bool,
     ) -> None:
+        self._shortest_run = SHORTEST_RUN if interruptible else math.inf
         self._config = config
         self._codec = codec
         self._vocab_size = vocab_size
@@ -71,33 +84,43 @@ class TransformersEngine(Offloadable):
     def add(self, generation: Generation) -> None:
         self._waiting.append(generation)
 
-    def abort(self) -> None:
-        self._waiting = []
+    def abort(self) -> list[Generation]:
+        waiting, self._waiting = self._waiting, []
+        return waiting
 
     def step(self) -> list[Generation]:
-        """One whole batch, since transformers' `generate` takes no row in or out on the way."""
-        waiting = sorted(self._waiting, key=lambda each: -len(each.prompt.ids))
-        width, longest = len(waiting[0].prompt.ids), max(each.max_new_tokens for each in waiting)
-        count = max(self._config.token_budget // (width + longest), 1)
-        if (fixed := self.model.fixed_rope_length) and width + longest > fixed:
-            count = 1  # The longest row would choose the RoPE of all.
-        batch, self._waiting = waiting[:count], waiting[count:]
-        ids = torch.zeros(len(batch), width, dtype=torch.long)
-        mask = torch.zeros_like(ids)
-        for row, generation in enumerate(batch):
-            prompt = generation.prompt.ids
-            ids[row, width - len(prompt) :] = torch.tensor(prompt)
-            mask[row, width - len(prompt) :] = 1
-        sampler = _Sampler(self._config, self._codec.stop_ids, self._vocab_size, batch)
+        """One batch, since transformers' `generate` takes no row in or out on the way."""
+        batch = self._next_batch()
+        contexts = [torch.tensor(generation.context) for generation in batch]
+        ids, mask = (
+            pad_sequence(rows, batch_first=True, padding_side="left").to(default_device())
+            for rows in (contexts, list(map(torch.ones_like, contexts)))
+        )
+        stop_ids = self._codec.stop_ids
+        sampler = _Sampler(self._config, stop_ids, self._vocab_size, batch, self._shortest_run)
         self.model.pretrained.generate(
-            input_ids=ids.to(default_device()),
-            attention_mask=mask.to(default_device()),
-            max_new_tokens=longest,
+            input_ids=ids,
+            attention_mask=mask,
+            max_new_tokens=max(generation.remaining for generation in batch),
             logits_processor=[sampler.choose],
             stopping_criteria=[sampler.finished],
             use_cache=True,
         )
-        return batch
+        self._waiting += (row for row, done in zip(batch, sampler.done, strict=True) if not done)
+        return list(compress(batch, sampler.done))
+
+    def _next_batch(self) -> list[Generation]:
+        """Those that are needed first, and among them rows of like length."""
+        waiting = sorted(self._waiting, key=lambda each: (each.request.key.step, -each.length))
+        longest = max(each.remaining for each in waiting)
+        fixed, count = self.model.fixed_rope_length or math.inf, 0
+        for width in accumulate((each.length + longest for each in waiting), max):
+            # Beyond `fixed`, the longest row would choose the RoPE of all.
+            if count and ((count + 1) * width > self._config.token_budget or width > fixed):
+                break
+            count += 1
+        self._waiting = waiting[count:]
+        return waiting[:count]
 
 
 def _logits_in_fp32(head: nn.Linear, hidden: Tensor) -> Tensor:
@@ -122,14 +145,23 @@ class _Sampler:
     """Draws each row's tokens from its own seed, so that its neighbours make no difference."""
 
     def __init__(
-        self, config: RolloutConfig, stop_ids: list[int], vocab_size: int, rows: list[Generation]
+        self,
+        config: RolloutConfig,
+        stop_ids: list[int],
+        vocab_size: int,
+        rows: list[Generation],
+        shortest_run: float,
     ) -> None:
         self._config = config
         self._stop_ids = stop_ids
         self._vocab_size = vocab_size
         self._rows = rows
         self._randoms = [np.random.default_rng(row.request.seed) for row in rows]
-        self._done = [False] * len(rows)
+        for random, row in zip(self._randoms, rows, strict=True):
+            random.random(len(row.action_ids))
+        self._began, self._shortest_run = time.monotonic(), shortest_run
+        self._reading: float | None = None
+        self.done = [False] * len(rows)
 
     def choose(self, _ids: Tensor, logits: Tensor) -> Tensor:
         """[rows, vocabulary] Logits that leave greedy decoding one choice: the sampled token."""
@@ -143,13 +175,17 @@ class _Sampler:
         chosen = torch.searchsorted(edges, draws * edges[:, -1:], right=True)
         picks = zip(chosen[:, 0].tolist(), logprobs.gather(1, chosen)[:, 0].tolist(), strict=True)
         for index, (row, (action, logprob)) in enumerate(zip(self._rows, picks, strict=True)):
-            if not self._done[index]:
+            if not self.done[index]:
                 row.action_ids.append(action)
                 row.logprobs.append(logprob)
-                full = len(row.action_ids) == row.max_new_tokens
-                self._done[index] = full or action in self._stop_ids or row.stops([action])
+                self.done[index] = (
+                    not row.remaining or action in self._stop_ids or row.stops([action])
+                )
         report_progress()
         return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 
     def finished(self, ids: Tensor, _logits: Tensor, **_: object) -> Tensor:
-        return torch.tensor(self._done, device=ids.device)
+        seconds = time.monotonic() - self._began
+        self._reading = self._reading or seconds
+        over = seconds > max(self._shortest_run, RUN_FOR_EACH_READ * self._reading)
+        return torch.tensor(self.done, device=ids.device) | over

@@ -115,12 +115,14 @@ class VllmEngine:
         codec: PolicyCodec,
         vocab_size: int,
         longest: int,
+        interruptible: bool,
     ) -> None:
         prepare_environment()
         from vllm import LLM
 
         self._config = config
         self._codec = codec
+        self._streams = interruptible or bool(codec.stop_strings)
         on_gpu, dtype = default_device().type == "cuda", resolve_dtype(policy.dtype)
         arguments = engine_arguments(config, policy, longest, on_gpu)
         outline = Outline.of(policy, vocab_size, dtype) if policy.lora else None
@@ -163,9 +165,12 @@ class VllmEngine:
         self._llm.start_weight_update()
         self._llm.update_weights({"update_info": update})
         self._llm.finish_weight_update()
+        failures = set(self._llm.collective_rpc("end_sync", args=(merge,))) - {None}
         if self._llm.reset_prefix_cache():
             self._llm.collective_rpc("discard_cache")
-        if failures := set(self._llm.collective_rpc("end_sync", args=(merge,))) - {None}:
+        else:
+            failures.add("vLLM kept prefixes that the old weights had computed")
+        if failures:
             raise SyncFailed("; ".join(sorted(failures)))
 
     @property
@@ -177,25 +182,27 @@ class VllmEngine:
         from vllm.sampling_params import RequestOutputKind
 
         settings = SamplingParams(
-            seed=generation.request.seed,
+            # The same seed again would tie the rest of a response to its first actions.
+            seed=generation.request.seed + len(generation.action_ids),
             # Extension.shape_logits has applied the config's temperature.
             temperature=generation.sampling.temperature / self._config.temperature,
             top_p=generation.sampling.top_p,
             top_k=generation.sampling.top_k or 0,
-            max_tokens=generation.max_new_tokens,
+            max_tokens=generation.remaining,
             ignore_eos=True,
             stop_token_ids=list(self._codec.stop_ids),
             logprobs=0,
             detokenize=False,
-            output_kind=RequestOutputKind["DELTA" if self._codec.stop_strings else "FINAL_ONLY"],
+            output_kind=RequestOutputKind["DELTA" if self._streams else "FINAL_ONLY"],
         )
-        name, prompt = str(next(self._names)), {"prompt_token_ids": generation.prompt.ids.tolist()}
+        name, prompt = str(next(self._names)), {"prompt_token_ids": generation.context}
         self._llm.llm_engine.add_request(name, prompt, settings, lora_request=self._adapter)
         self._running[name] = generation
 
-    def abort(self) -> None:
-        self._llm.llm_engine.abort_request(list(self._running))
-        self._running = {}
+    def abort(self) -> list[Generation]:
+        running, self._running = self._running, {}
+        self._llm.llm_engine.abort_request(list(running))
+        return list(running.values())
 
     def step(self) -> list[Generation]:
         engine, ended = self._llm.llm_engine, []

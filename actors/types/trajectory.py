@@ -18,9 +18,9 @@ class Key(NamedTuple):
     """A sample's place in the run. It fixes its seed and its order."""
 
     step: int
-    """The step that trains on it. 0: none does, as in an evaluation."""
+    """The step that it was admitted for; `drop_ties` may move it up. 0: none trains on it."""
     group: int
-    """Its prompt's place in that step. A group is one prompt's samples."""
+    """Its prompt's place among those of that step. A group is one prompt's samples."""
     sample: int
 
 
@@ -92,6 +92,8 @@ class Trajectory:
     reward: float = 0.0
     """The scores, mixed."""
     dropped: tuple[Dropped, ...] = ()
+    tied: bool = False
+    """Its group's rewards are all equal, so dynamic sampling has replaced the group."""
 
     old_logprobs: Floats | None = None
     """[actions] The trainer's before the step's updates, in a step that has a pass for them."""
@@ -127,6 +129,9 @@ class Trajectory:
         if isinstance(found, Dropped):
             return self._overflowed(found)
         return replace(self, values=found.values, counts={**self.counts, "critic": found.counts})
+
+    def with_old_logprobs(self, logprobs: Floats) -> Self:
+        return replace(self, old_logprobs=logprobs)
 
     def _overflowed(self, dropped: Dropped) -> Self:
         counts = {**self.counts, dropped.by: {"overflows": 1}}

@@ -2,8 +2,12 @@
 
 import asyncio
 import heapq
+import math
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -21,24 +25,70 @@ from orchestrator.plan.placement import colocations
 
 # Seconds.
 SYNC, SCORE, FORWARD, UPDATE, ROUND_TRIP = 0.5, 0.5, 0.2, 1.0, 0.001
-SHORTEST_RESPONSE, LONGEST_RESPONSE = 2.0, 20.0
-_ONE = np.zeros(1, np.float32)
+_TWO = np.zeros(2, np.float32)
 
 
-def response_seconds(seed: int) -> float:
-    return SHORTEST_RESPONSE + (LONGEST_RESPONSE - SHORTEST_RESPONSE) * (seed % 1000 / 999) ** 2
+@dataclass(frozen=True)
+class Workload:
+    """How long responses take, and how many of them an engine writes at once."""
+
+    seconds: Callable[[int], float]
+    """Of the response with this seed."""
+    slots: float = math.inf
+    rereading: float = 0.0
+    """What new weights cost an engine for each second of the responses under way."""
+
+
+EVEN = Workload(lambda seed: 2 + 18 * (seed % 1000 / 999) ** 2)
+# At 50 tokens a second: a median of 500 tokens, and at most 8,192. An engine reads 25,000 a second.
+LOG_NORMAL = Workload(
+    lambda seed: min(10 * math.exp(NormalDist().inv_cdf((seed % 99_991 + 0.5) / 99_991)), 163.84),
+    slots=8,
+    rereading=0.002,
+)
+
+
+class Engine:
+    """Its clock runs only while it is called."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._clock = 0.0
+        self._waiting: deque[Request] = deque()
+        self._running: list[tuple[float, float, int, Key, Request]] = []
+        """Each with its end, its start and its first version."""
+
+    def reread(self) -> float:
+        return self._workload.rereading * sum(self._clock - each[1] for each in self._running)
+
+    def work(self, requests: Sequence[Request], version: int) -> tuple[list[Trajectory], float]:
+        self._waiting += requests
+        began, running, ended = self._clock, self._running, list[Trajectory]()
+        while True:
+            while self._waiting and len(running) < self._workload.slots:
+                request = self._waiting.popleft()
+                end = self._clock + self._workload.seconds(request.seed)
+                heapq.heappush(running, (end, self._clock, version, request.key, request))
+            limit = began + (SHORTEST_CALL if ended else LONGEST_CALL)
+            if not running or running[0][0] > limit:
+                self._clock = max(self._clock, limit) if running else self._clock
+                return ended, self._clock - began
+            self._clock, _, first, key, request = heapq.heappop(running)
+            counts = {"policy": {"noncanonical": 0, "took": self._workload.seconds(request.seed)}}
+            transcript = Transcript(request.row, b"a")
+            ended.append(Trajectory(key, transcript, _TWO, np.int32([first, version]), counts))
 
 
 class StandIn:
     """It plays every role. A call of any size takes one latency, as at a server with room."""
 
-    def __init__(self, name: str, wakes: list[str]) -> None:
+    def __init__(self, name: str, wakes: list[str], workload: Workload) -> None:
         self.seconds = 0.0
         """That the last call takes."""
         self.sender = self
         self._name = name
         self._wakes = wakes
-        self._running: list[tuple[float, Key, Request]] = []
+        self._engine = Engine(workload)
 
     def wake(self) -> None:
         self._wakes.append(self._name)
@@ -55,20 +105,14 @@ class StandIn:
     def send(self, version: int, everything: bool = False) -> None:
         self.seconds = SYNC
 
-    receive = send
+    def receive(self, version: int, resume: bool) -> None:
+        self.seconds = SYNC + self._engine.reread()
 
     def precision(self) -> str:
         return "bf16"
 
     def generate(self, requests: Sequence[Request], version: int) -> list[Trajectory]:
-        now, running, ended = asyncio.get_running_loop().time(), self._running, []
-        for request in requests:
-            heapq.heappush(running, (now + response_seconds(request.seed), request.key, request))
-        self.seconds = min(max(running[0][0] - now, SHORTEST_CALL), LONGEST_CALL)
-        while running and running[0][0] <= now + self.seconds + 1e-9:
-            _, key, request = heapq.heappop(running)
-            transcript, counts = Transcript(request.row, b"a"), {"policy": {"noncanonical": 0}}
-            ended.append(Trajectory(key, transcript, _ONE, np.int32([version]), counts))
+        ended, self.seconds = self._engine.work(requests, version)
         return ended
 
     def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
@@ -77,16 +121,16 @@ class StandIn:
 
     def logprobs(self, transcripts: Sequence[Transcript]) -> list[Floats | ReferenceLogprobs]:
         self.seconds = FORWARD
-        anchor = ReferenceLogprobs(_ONE, Spans.identity(1), {})
-        return [anchor if self._name == "reference" else _ONE] * len(transcripts)
+        anchor = ReferenceLogprobs(_TWO, Spans.identity(2), {})
+        return [anchor if self._name == "reference" else _TWO] * len(transcripts)
 
     def values(self, transcripts: Sequence[Transcript]) -> list[Values]:
         self.seconds = FORWARD
-        return [Values(_ONE, {})] * len(transcripts)
+        return [Values(_TWO, {})] * len(transcripts)
 
     def update(self, batch: Sequence[Weighted[Trajectory]], *_: object) -> Update:
         self.seconds = UPDATE
-        return Update({}, 1.0, [_ONE] * len(batch))
+        return Update({}, 1.0, [_TWO] * len(batch))
 
 
 class TimedWorker(Worker[StandIn]):
@@ -110,13 +154,16 @@ class TimedWorker(Worker[StandIn]):
             self._host.role.seconds = 0.0
             answer = request(self._host)
             await asyncio.sleep(self._host.role.seconds + ROUND_TRIP)
+            if self.loss:
+                raise self.loss
             return answer
 
 
 class TimedCluster:
     """It has as many GPUs as the roles ask for."""
 
-    def __init__(self, roles: Mapping[str, WorkersConfig]) -> None:
+    def __init__(self, roles: Mapping[str, WorkersConfig], workload: Workload) -> None:
+        self._workload = workload
         self.colocations = colocations(roles, cluster_has_gpus=True)
         self.wakes: list[str] = []
         """The roles that took over a shared GPU, in order."""
@@ -125,4 +172,4 @@ class TimedCluster:
         pass
 
     async def spawn(self, role: str, rank: int, timeout: float) -> TimedWorker:
-        return TimedWorker(role, rank, StandIn(role, self.wakes))
+        return TimedWorker(role, rank, StandIn(role, self.wakes, self._workload))

@@ -35,6 +35,21 @@ def count_drops(
     return after
 
 
+def count_ties(before: int, batch: Sequence[Trajectory]) -> int:
+    """The latest steps in a row of which dynamic sampling left nothing. Raises at too many."""
+    if not all(each.tied for each in batch):
+        return 0
+    if before + 1 >= PATIENCE:
+        rewards = [each.reward for each in batch]
+        raise RunError(
+            f"algorithm.drop_ties: for {PATIENCE} steps, the samples of every prompt have had "
+            f"equal rewards (from {min(rewards):.3g} to {max(rewards):.3g} in the last). The "
+            "prompts are too easy or too hard, or the rewarders tell no responses apart. Change "
+            "those, or raise data.samples_per_prompt or algorithm.max_tie_rounds."
+        )
+    return before + 1
+
+
 def failing(batch: Sequence[Trajectory]) -> dict[str, str]:
     """The rewarders that gave no sample a score, each with a reason."""
     errors = {name: [t.scores[name].error for t in _asked(name, batch)] for name in batch[0].scores}

@@ -19,11 +19,14 @@ def generator(seed: int, purpose: Purpose, step: int) -> np.random.Generator:
     return np.random.default_rng([seed, purpose, step])
 
 
-def requests(rows: Sequence[Row], each: int, seed: int, step: int) -> list[list[Request]]:
-    """One group for each row. Step 0 is for evaluation, whose seeds are none of training's."""
-    random = generator(seed, Purpose.SAMPLING if step else Purpose.EVALUATION, step)
-    drawn = random.integers(2**62, size=(len(rows), each)).tolist()
+def requests(
+    rows: Sequence[Row], each: int, seed: int, step: int, first: int = 0
+) -> list[list[Request]]:
+    """One group for each row, numbered from `first`. Step 0 is for evaluation."""
+    purpose = Purpose.SAMPLING if step else Purpose.EVALUATION
+    bits = np.random.PCG64([seed, purpose, step]).advance(first * each)
+    drawn = np.random.Generator(bits).integers(2**62, size=(len(rows), each)).tolist()
     return [
-        [Request(Key(step, group, sample), row, own) for sample, own in enumerate(drawn[group])]
-        for group, row in enumerate(rows)
+        [Request(Key(step, group, sample), row, own) for sample, own in enumerate(seeds)]
+        for group, (row, seeds) in enumerate(zip(rows, drawn, strict=True), first)
     ]

@@ -98,11 +98,6 @@ class RoleQueue(ABC, Generic[R, In, Out]):
             self._serving = asyncio.create_task(self._serve())
         return submission.answer
 
-    async def idle(self) -> None:
-        """Wait until all that was submitted has ended, well or not."""
-        if self._serving:
-            await asyncio.wait([self._serving])
-
     def clear(self) -> None:
         """Abandon all work."""
         if self._serving:

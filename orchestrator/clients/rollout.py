@@ -26,19 +26,19 @@ class RolloutClient(RoleQueue["Rollout", Request, Trajectory]):
         policy: PolicyClient,
         model: PolicyConfig,
         max_prompt_tokens: int,
+        interruptible: bool,
     ) -> None:
         def build(config: RolloutConfig, _: World) -> "Rollout":
             from actors.roles.rollout import Rollout
 
-            return Rollout(config, model, max_prompt_tokens)
+            return Rollout(config, model, max_prompt_tokens, interruptible)
 
         group = fleet.add_replicas("rollout", config, build)
         self._weights = WeightSync(group, policy, config.tensor_parallel, fleet.max_retries)
         super().__init__(group, "generate", self._weights.catch_up)
 
     async def update_weights(self, version: int) -> None:
-        """Send the policy's weights as they are now, once the requests under way have ended."""
-        await self.idle()
+        """Send the policy's weights as they are now. Responses under way go on with them."""
         await self._weights.send(version)
 
     def clear(self) -> None:
@@ -46,11 +46,11 @@ class RolloutClient(RoleQueue["Rollout", Request, Trajectory]):
         self._weights.forget()
 
     def _replicas(self) -> list[Worker["Rollout"]]:
-        return self._weights.current()
+        return self._weights.usable()
 
     async def _call(
         self, replica: Worker["Rollout"], items: Sequence[Request]
     ) -> dict[Key, Trajectory]:
-        version = self._weights.version
-        ended = await replica.call(lambda engine: engine.generate(items, version))
+        async with self._weights.steady(replica) as version:
+            ended = await replica.call(lambda engine: engine.generate(items, version))
         return {each.key: each for each in ended}

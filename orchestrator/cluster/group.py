@@ -39,6 +39,8 @@ class Timer(Protocol):
 
     def worked(self, role: str, by_worker: Sequence[Work]) -> None: ...
 
+    def watch(self, role: str, report_work: Callable[[], None]) -> None: ...
+
 
 @dataclass(frozen=True)
 class Site:
@@ -67,6 +69,8 @@ class WorkerGroup(Generic[R]):
         self.offloads = device.offloads
         """It leaves its GPUs whenever another role takes a turn."""
         self._need = colocation_of(name, site.cluster.colocations).needs[name]
+        self._working = False
+        site.timer.watch(name, self._report_work)
 
     @property
     def whole(self) -> bool:
@@ -88,13 +92,22 @@ class WorkerGroup(Generic[R]):
     async def turn(self, activity: str) -> AsyncIterator[None]:
         """Hold the group's devices."""
         async with self._device.held_by(self):
-            timer = self._site.timer
             for worker in self.workers:
                 worker.work, worker.phase = Work(), activity
-            with timer.span(self.name, activity):
-                yield
-            if activity != "sync":  # That is waiting for each other, and has a phase of its own.
-                timer.worked(self.name, [worker.work for worker in self.workers])
+            self._working = activity != "sync"  # That is waiting, and has a phase of its own.
+            try:
+                with self._site.timer.span(self.name, activity):
+                    yield
+                self._report_work()
+            finally:
+                self._working = False
+
+    def _report_work(self) -> None:
+        """As a turn ends, and as a step does: a role that runs ahead may never pause."""
+        if self._working:
+            self._site.timer.worked(self.name, [worker.work for worker in self.workers])
+            for worker in self.workers:
+                worker.work = Work()
 
     def stop(self) -> None:
         while self.workers:

@@ -28,3 +28,7 @@ def unattended(future: asyncio.Future[T]) -> asyncio.Future[T]:
     """It may be abandoned for another's failure, and then its own is of no interest."""
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
     return future
+
+
+def succeeded(future: asyncio.Future[Any]) -> bool:
+    return future.done() and not future.cancelled() and future.exception() is None

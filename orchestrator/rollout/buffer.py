@@ -1,4 +1,10 @@
-"""The groups that were admitted, and that no finished step has trained on."""
+"""The groups that were admitted, and that no finished step has trained on.
+
+They stand in a line, in data order. A step takes the next `prompts_per_step` that were not filtered
+out, and waits for them: taking whichever end first would favour short responses. A group starts
+once its place is within `max_staleness` steps of the engines' weights. Filtering only moves groups
+forward, so the bound holds.
+"""
 
 import asyncio
 from collections.abc import Mapping
@@ -7,85 +13,140 @@ from typing import Any
 from actors.types.trajectory import Key, Trajectory
 from actors.types.transcript import Row
 from orchestrator.algorithm import seeds
+from orchestrator.algorithm.staleness import in_lockstep
+from orchestrator.cluster.tasks import succeeded
 from orchestrator.cluster.trainers import Rollback
-from orchestrator.config.data import DataConfig
-from orchestrator.config.schema import RunConfig
+from orchestrator.config.schema import TrainConfig
 from orchestrator.data import Examples
 from orchestrator.rollout.pipeline import PendingGroup, Pipeline, joined
 from orchestrator.rollout.stored import from_json, to_json
 
 
 class Buffer:
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        prompts: Examples[Row],
-        data: DataConfig,
-        run: RunConfig,
-        max_staleness: int,
-    ) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, prompts: Examples[Row], config: TrainConfig) -> None:
+        self.pipeline = pipeline
         self._prompts = prompts
-        self._data = data
-        self._run = run
-        self._max_staleness = max_staleness
-        self._groups: dict[int, list[PendingGroup]] = {}
-        """By the step that trains on them."""
+        self._config = config
+        self._lockstep = in_lockstep(config.algorithm)
+        self._keeps_samples = self._lockstep and config.algorithm.max_staleness > 0
+        """A resume could not sample the next step as this run has, since the weights are gone."""
+        self._changed = asyncio.Event()
+        self._line: list[PendingGroup] = []
         self._finished = 0
         self._cursor = 0
-        """How many prompts the finished steps took."""
+        """How many rows the finished steps took."""
+        self._restored = 0
+        """The size of a next step that was sampled before a resume."""
+        self._unused = Key(1, 0, 0)
 
-    async def sampled(self, step: int) -> list[Trajectory]:
-        """The step's trajectories, as the engines made them. The engines then run ahead."""
-        self._admit(step)
-        trajectories = await joined(group.sampled for group in self._groups[step])
-        if self._max_staleness:
-            # After the last step too, so that an extended run equals one that never paused.
-            self._admit(step + 1)
-        return trajectories
+    async def ready_for_weights(self) -> None:
+        """In lockstep, all that was admitted is first sampled with the old ones."""
+        if self._lockstep and self._line:
+            await asyncio.wait([group.sampled for group in self._line])
 
-    async def scored(self, step: int) -> list[Trajectory]:
+    async def update_weights(self, version: int) -> None:
+        await self.ready_for_weights()
+        await self.pipeline.rollout.update_weights(version)
+
+    async def sampled(self) -> list[Trajectory]:
+        """The next step's trajectories, as the engines made them. The engines run further ahead.
+
+        Under `drop_ties` only scores can tell which those are. The `tied` ones come along.
+        """
+        self._admit()
+        if not self._config.algorithm.drop_ties:
+            return await joined(group.sampled for group in self._next())
+        while not all(group.scored.done() for group in self._next()):
+            self._changed.clear()
+            await self._changed.wait()
+            await joined(group.scored for group in self._next() if _failed(group))
+            self._admit()
+        return await self.scored()
+
+    async def scored(self) -> list[Trajectory]:
         """The same trajectories, with their scores and the reference's log-probs."""
-        return await joined(group.scored for group in self._groups[step])
+        return await joined(group.scored for group in self._next())
 
-    def finish(self, step: int) -> None:
-        self._finished = step
-        self._cursor += len(self._groups.pop(step))
+    def finish(self) -> None:
+        taken = len(self._next())
+        self._finished, self._cursor = self._finished + 1, self._cursor + taken
+        self._line, self._restored = self._line[taken:], 0
 
     async def state(self) -> dict[str, Any]:
-        """The next step's samples are part of it if their weights are gone. Scoring is redone."""
-        pending = self._groups.get(self._finished + 1, [])
+        """Finished steps took the rows up to the cursor, so a resume admits all others again."""
+        pending = self._next() if self._keeps_samples else []
         found = await asyncio.gather(*(group.sampled for group in pending), return_exceptions=True)
         for each in found:
             if isinstance(each, Rollback):
                 raise each
         # After any other failure, a resume samples the step anew.
-        stale = [g for g in found if isinstance(g, list) and g[0].version < self._finished]
-        stored = [list(map(to_json, group)) for group in stale] if stale == found else []
-        return {"cursor": self._cursor, "in_flight": stored or None}
+        whole = [group for group in found if isinstance(group, list)]
+        stale = whole == found and any(t.version < self._finished for g in whole for t in g)
+        stored = [list(map(to_json, group)) for group in whole] if stale else None
+        return {"cursor": self._cursor, "in_flight": stored}
 
     def abandon(self) -> None:
-        """Stop all work. Only a step whose samples are all there stays, for `state`."""
-        self._pipeline.clear()
-        self._groups = {
-            step: groups
-            for step, groups in self._groups.items()
-            if not any(g.sampled.cancelled() or g.sampled.exception() for g in groups)
-        }
+        """Stop all work. Only a next step whose samples are all there stays, for `state`."""
+        self.pipeline.clear()
+        for group in self._line:
+            group.scored.cancel()
+        kept = self._next()
+        self._line = kept if all(succeeded(group.sampled) for group in kept) else []
 
     def restore(self, step: int, state: Mapping[str, Any]) -> None:
-        self._finished, self._cursor, self._groups = step, state.get("cursor", 0), {}
-        for group, stored in enumerate(state.get("in_flight") or ()):
-            trajectories = [from_json(Key(step + 1, group, n), s) for n, s in enumerate(stored)]
-            self._groups.setdefault(step + 1, []).append(self._pipeline.resume(trajectories))
-
-    def _admit(self, step: int) -> None:
-        if step in self._groups:
-            return
-        data, seed = self._data, self._run.seed
-        cursor = self._cursor + sum(map(len, self._groups.values()))
-        rows = self._prompts.batch(step, data.prompts_per_step, seed, data.shuffle, cursor)
-        self._groups[step] = [
-            self._pipeline.start(requests, score=step <= self._run.steps)
-            for requests in seeds.requests(rows, data.samples_per_prompt, seed, step)
+        self._finished, self._cursor = step, state.get("cursor", 0)
+        stored = state.get("in_flight") if self._keeps_samples else None
+        self._line = [
+            self.pipeline.resume([from_json(Key(step + 1, g, n), s) for n, s in enumerate(group)])
+            for g, group in enumerate(stored or ())
         ]
+        self._restored = len(self._line)
+        self._unused = Key(step + 1, self._restored, 0)
+
+    def _next(self) -> list[PendingGroup]:
+        return self._line[: self._extent(0)[0]]
+
+    def _extent(self, start: int) -> tuple[int, int]:
+        """Of the step that begins at this place in the line: its end, and the groups it lacks.
+
+        A group counts as kept until it is known to have tied.
+        """
+        wanted = (not start and self._restored) or self._config.data.prompts_per_step
+        end, limit = start, start + wanted * self._config.algorithm.max_tie_rounds
+        while wanted and end < min(limit, len(self._line)):
+            wanted -= not self._line[end].tied
+            end += 1
+        return end, min(wanted, limit - end)
+
+    def _admit(self) -> None:
+        """Start all groups that may start. The engines hold the last finished step's weights."""
+        first, start = self._finished + 1, 0
+        # Kept samples go beyond the last step, so that an extended run equals an unbroken one.
+        last = max(self._config.run.steps, first) + self._keeps_samples
+        for step in range(first, min(first + self._config.algorithm.max_staleness, last) + 1):
+            end, lacking = self._extent(start)
+            if lacking:
+                self._start(step, lacking)
+            start = end + lacking
+
+    def _start(self, step: int, count: int) -> None:
+        data, run, drop_ties = self._config.data, self._config.run, self._config.algorithm.drop_ties
+        cursor = self._cursor + len(self._line)
+        # A draw is shuffled within itself, and filtering may end a step anywhere.
+        size = 1 if drop_ties else count
+        rows = [
+            row
+            for place in range(cursor, cursor + count, size)
+            for row in self._prompts.batch(step, size, run.seed, data.shuffle, place)
+        ]
+        key = max(self._unused, Key(step, 0, 0))
+        self._unused = key._replace(group=key.group + count)
+        for requests in seeds.requests(
+            rows, data.samples_per_prompt, run.seed, key.step, key.group
+        ):
+            self._line.append(self.pipeline.start(requests, step <= run.steps, drop_ties))
+            self._line[-1].scored.add_done_callback(lambda _: self._changed.set())
+
+
+def _failed(group: PendingGroup) -> bool:
+    return group.scored.done() and not succeeded(group.scored)

@@ -1,23 +1,26 @@
 """The way of one group: through an engine, then through every scorer at once."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from actors.types.score import Score
 from actors.types.trajectory import Request, Trajectory
-from actors.types.transcript import Row
+from orchestrator.algorithm.returns import tied
+from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.clients.reference import ReferenceClient, SharedReferenceClient
 from orchestrator.clients.rewarder import RewarderClient
 from orchestrator.clients.rollout import RolloutClient
 from orchestrator.cluster.tasks import unattended
 
 
-@dataclass(frozen=True)
+@dataclass
 class PendingGroup:
     sampled: asyncio.Future[list[Trajectory]]
     scored: asyncio.Future[list[Trajectory]]
+    tied: bool = False
+    """It is known to have been filtered out."""
 
 
 @dataclass(frozen=True)
@@ -25,44 +28,66 @@ class Pipeline:
     rollout: RolloutClient
     reference: ReferenceClient | SharedReferenceClient | None
     rewarders: Mapping[str, RewarderClient]
-    applies: Callable[[str, Row], bool]
-    """Whether the rewarder of that name scores the row."""
+    mix: RewardMix
+    """Without statistics or length penalties."""
 
-    def start(self, requests: Sequence[Request], score: bool = True) -> PendingGroup:
+    def start(
+        self, requests: Sequence[Request], score: bool = True, drop_ties: bool = False
+    ) -> PendingGroup:
         sampled = self.rollout.submit(requests)
-        return self._pending(sampled) if score else PendingGroup(sampled, sampled)
+        return self._pending(sampled, drop_ties) if score else PendingGroup(sampled, sampled)
 
     def resume(self, group: list[Trajectory]) -> PendingGroup:
         """For a group that is sampled already."""
         sampled = asyncio.Future[list[Trajectory]]()
         sampled.set_result(group)
-        return self._pending(sampled)
+        return self._pending(sampled, drop_ties=False)
 
     def clear(self) -> None:
         """Abandon all work."""
         for queue in filter(None, (self.rollout, self.reference, *self.rewarders.values())):
             queue.clear()
 
-    def _pending(self, sampled: asyncio.Future[list[Trajectory]]) -> PendingGroup:
-        return PendingGroup(sampled, unattended(asyncio.create_task(self._score(sampled))))
+    def _pending(self, sampled: asyncio.Future[list[Trajectory]], drop_ties: bool) -> PendingGroup:
+        async def score() -> list[Trajectory]:
+            group = await self._score(sampled, drop_ties)
+            pending.tied = group[0].tied
+            return group
 
-    async def _score(self, sampled: Awaitable[list[Trajectory]]) -> list[Trajectory]:
+        pending = PendingGroup(sampled, unattended(asyncio.create_task(score())))
+        return pending
+
+    async def _score(
+        self, sampled: Awaitable[list[Trajectory]], drop_ties: bool
+    ) -> list[Trajectory]:
         group = await sampled
         # All are queued before any is awaited.
         scoring = {
             name: rewarder.submit(group)
             for name, rewarder in self.rewarders.items()
-            if self.applies(name, group[0].transcript.row)
+            if self.mix.applies(name, group[0].transcript.row)
         }
+        if drop_ties and self._ties(scored := await self._with_scores(group, scoring)):
+            return [replace(each, tied=True) for each in scored]  # The reference is spared.
         if self.reference:
             logprobs = await self.reference.submit(group)
             group = list(map(Trajectory.with_reference, group, logprobs))
+        return await self._with_scores(group, scoring)
+
+    async def _with_scores(
+        self, group: list[Trajectory], scoring: Mapping[str, asyncio.Future[list[Score]]]
+    ) -> list[Trajectory]:
         found = {name: await scores for name, scores in scoring.items()}
         unscored = dict.fromkeys(self.rewarders, Score())
         return [
             replace(each, scores=unscored | {name: found[name][index] for name in found})
             for index, each in enumerate(group)
         ]
+
+    def _ties(self, group: list[Trajectory]) -> bool:
+        """A group without any score is no tie: its step has to see that scoring fails."""
+        kept = [each for each in self.mix.reward(group)[0] if not each.dropped]
+        return bool(kept) and tied(kept)
 
 
 async def joined(groups: Iterable[asyncio.Future[list[Trajectory]]]) -> list[Trajectory]:

@@ -7,9 +7,10 @@ from typing import Any
 
 from actors.types.trajectory import Trajectory
 from actors.types.transcript import Row
-from orchestrator.algorithm import kl, minibatches
+from orchestrator.algorithm import kl, minibatches, staleness
 from orchestrator.algorithm.advantages import with_advantages
-from orchestrator.algorithm.drops import count_drops, failing
+from orchestrator.algorithm.drops import count_drops, count_ties, failing
+from orchestrator.algorithm.returns import groups
 from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.checkpoint.best import Evaluation
 from orchestrator.clients.trainer import Trained
@@ -33,6 +34,7 @@ class _State:
     kl: float = 0.0
     reward_statistics: Mapping[str, Any] = field(default_factory=dict)
     drops: Mapping[str, int] = field(default_factory=dict)
+    tied_steps: int = 0
 
 
 class PPO:
@@ -44,47 +46,41 @@ class PPO:
         held_out: Examples[Row] | None,
         journal: Journal,
     ) -> None:
-        algorithm = config.algorithm
         self.config = config
         self.policy, self.critic, self.pipeline = roles
-        self.rollout = self.pipeline.rollout
         self.trainers = [trainer for trainer in (self.policy, self.critic) if trainer]
         self.evaluates = bool(held_out)
         self.held_out = held_out
         self.journal = journal
-        self.buffer = Buffer(
-            self.pipeline, prompts, config.data, config.run, algorithm.max_staleness
-        )
+        self.buffer = Buffer(self.pipeline, prompts, config)
         self.mix = RewardMix.of(config)
-        self.sampler_check = SamplerCheck(config, self.policy, self.rollout, journal.warn)
-        self.last = _State(algorithm.kl_coef)
+        self.sampler_check = SamplerCheck(config, self.policy, self.buffer, journal.warn)
+        self.last = _State(config.algorithm.kl_coef)
 
     async def step(self, step: int) -> StepResult:
         config, algorithm, kl_coef = self.config, self.config.algorithm, self.last.kl_coef
         policy, critic, phase = self.policy, self.critic, self.journal.timeline.phase
         with phase("generate"):
-            await self.rollout.idle()  # With staleness, it is sampling this step's batch already.
+            await self.buffer.ready_for_weights()
         with phase("sync"):
-            await self.rollout.update_weights(version=step - 1)
+            await self.buffer.update_weights(version=step - 1)
         with phase("generate"):
-            sampled = await self.buffer.sampled(step)
+            sampled = await self.buffer.sampled()
         with phase("score"):
-            scored = await self._with_scores_and_values(step, sampled)
+            scored = await self._with_scores_and_values(sampled)
         scored, rewards = self.mix.reward(scored)
-        for role, reason in failing(scored).items():
-            self.journal.warn(role, f"{role} could score no sample of step {step}: {reason}")
         metrics = measure.of_samples(scored, rewards, algorithm)
+        metrics |= staleness.dropped_ties(scored, algorithm)
         records = measure.records(scored, rewards, config.run.logged_samples)
-        state = replace(self.last, drops=count_drops(self.last.drops, scored, config.run.steps))
-        if not (batch := [each for each in scored if not each.dropped]):
-            self.journal.warn("all dropped", f"step {step} dropped every sample, so nothing trains")
-            return self._finish(step, state, StepResult(metrics, records))
+        state = self._count_left_out(step, scored)
+        if not (batch := [each for each in scored if not (each.dropped or each.tied)]):
+            return self._finish(state, StepResult(metrics, records))
 
         with phase("train"):
-            staleness = step - 1 - min(each.version for each in batch)
-            exact = staleness == 0 and await policy.is_fp32()
+            on_policy = not any(staleness.ages(batch, step))
+            exact = on_policy and await policy.is_fp32()
             # The penalty takes an on-policy sampler's log-probs if that spares the policy a turn.
-            if algorithm.kl_is_reward and not exact and (staleness or not critic):
+            if algorithm.kl_is_reward and not exact and not (on_policy and critic):
                 batch = await policy.with_old_logprobs(batch)
             batch = with_advantages(batch, kl_coef, algorithm)
             updates = minibatches.of_step(batch, config, step)
@@ -96,7 +92,7 @@ class PPO:
 
         with phase("sync"):
             gap = await self.sampler_check.verify(step, batch, by_policy.outputs)
-        metrics |= {"rollout/logprob_gap": gap, "rollout/staleness": staleness}
+        metrics |= {"rollout/logprob_gap": gap, **staleness.spread(batch, step, algorithm)}
         metrics |= {**by_policy.metrics, **by_critic.metrics}
         metrics |= measure.explained_variance(batch, algorithm.gamma)
         if algorithm.kl_coef:
@@ -104,28 +100,44 @@ class PPO:
             metrics |= {"kl": state.kl, "kl/coef": kl_coef}
             if learns:  # A policy that stands still says nothing about the weight.
                 state = replace(state, kl_coef=kl.adapted(kl_coef, state.kl, len(batch), algorithm))
-        trained = [
-            replace(t, old_logprobs=old) for t, old in zip(batch, by_policy.outputs, strict=True)
-        ]
-        return self._finish(step, state, StepResult(metrics, records, trained))
+        trained = list(map(Trajectory.with_old_logprobs, batch, by_policy.outputs))
+        return self._finish(state, StepResult(metrics, records, trained))
 
-    async def _with_scores_and_values(
-        self, step: int, sampled: Sequence[Trajectory]
-    ) -> list[Trajectory]:
+    async def _with_scores_and_values(self, sampled: Sequence[Trajectory]) -> list[Trajectory]:
         """The critic needs no scores, so it works while the last ones come in."""
-        if self.critic is None:
-            return await self.buffer.scored(step)
-        scored, values = await both(self.buffer.scored(step), self.critic.values(sampled))
-        return list(map(Trajectory.with_values, scored, values))
+        wanted = [each for each in sampled if not each.tied]
+        if not (self.critic and wanted):
+            return await self.buffer.scored()
+        scored, values = await both(self.buffer.scored(), self.critic.values(wanted))
+        found = iter(values)
+        return [each if each.tied else each.with_values(next(found)) for each in scored]
 
-    def _finish(self, step: int, state: _State, result: StepResult) -> StepResult:
+    def _count_left_out(self, step: int, scored: Sequence[Trajectory]) -> _State:
+        """Warns of a step that has little to train on, and raises if that goes on."""
+        config, warn = self.config, self.journal.warn
+        for role, reason in failing(scored).items():
+            warn(role, f"{role} could score no sample of step {step}: {reason}")
+        drops = count_drops(self.last.drops, scored, config.run.steps)
+        state = replace(self.last, drops=drops, tied_steps=count_ties(self.last.tied_steps, scored))
+        left = groups([each for each in scored if not each.tied])
+        if config.algorithm.drop_ties and len(left) < config.data.prompts_per_step:
+            warn(
+                "ties",
+                f"step {step} has only {len(left)} of {config.data.prompts_per_step} groups, since "
+                "all others tied. To look for longer, raise algorithm.max_tie_rounds",
+            )
+        if all(each.dropped for each in scored):
+            warn("all dropped", f"step {step} dropped every sample, so nothing trains")
+        return state
+
+    def _finish(self, state: _State, result: StepResult) -> StepResult:
         self.last = replace(state, reward_statistics=self.mix.state())
-        self.buffer.finish(step)
+        self.buffer.finish()
         return result
 
     async def evaluate(self, step: int) -> Evaluation:
         assert self.held_out is not None
-        await self.rollout.update_weights(version=step)
+        await self.buffer.update_weights(version=step)
         return await evaluate(self.pipeline, self.held_out, self.config)
 
     @property
@@ -147,5 +159,6 @@ class PPO:
             state.get("kl", 0.0),
             self.mix.state(),
             state.get("drops", {}),
+            state.get("tied_steps", 0),
         )
         self.buffer.restore(step, state)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from orchestrator.algorithm.rewards import RewardMix
+from orchestrator.algorithm.staleness import in_lockstep
 from orchestrator.clients.critic import CriticClient
 from orchestrator.clients.policy import PolicyClient
 from orchestrator.clients.reference import ReferenceClient, SharedReferenceClient
@@ -34,7 +35,9 @@ class Roles(NamedTuple):
         critic = None
         if algorithm.needs_critic:
             critic = CriticClient(fleet, config.critic, algorithm, sampling.max_new_tokens, run)
-        rollout = RolloutClient(fleet, sampling, policy, config.policy, max_prompt_tokens)
+        rollout = RolloutClient(
+            fleet, sampling, policy, config.policy, max_prompt_tokens, not in_lockstep(algorithm)
+        )
         reference: ReferenceClient | SharedReferenceClient | None = None
         if "reference" in config.roles():
             reference = ReferenceClient(fleet, config.reference, fingerprint, sampling.temperature)
@@ -47,5 +50,5 @@ class Roles(NamedTuple):
         if not algorithm.max_staleness:  # Otherwise the trainers need the GPU while engines work.
             for scorer in filter(None, (reference, *rewarders.values())):
                 scorer.follow(rollout)
-        applies = RewardMix(config.rewards).applies
-        return cls(policy, critic, Pipeline(rollout, reference, rewarders, applies))
+        mix = RewardMix(config.rewards).without_statistics()
+        return cls(policy, critic, Pipeline(rollout, reference, rewarders, mix))

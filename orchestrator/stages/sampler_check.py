@@ -9,8 +9,8 @@ from actors.errors import RunError
 from actors.types.trajectory import Key, Request, Trajectory
 from actors.types.transcript import Floats
 from orchestrator.clients.policy import PolicyClient
-from orchestrator.clients.rollout import RolloutClient
 from orchestrator.config.schema import TrainConfig
+from orchestrator.rollout.buffer import Buffer
 
 ROUNDING_MARGIN = 4
 """A gap of more than this many times the policy's rounding noise is a fault."""
@@ -27,6 +27,13 @@ def logprob_gap(samples: Sequence[Trajectory], trainer: Sequence[Floats]) -> flo
     return float(np.abs(sampler - np.concatenate(trainer)).mean())
 
 
+def _gap_at(version: int, samples: Sequence[Trajectory], trainer: Sequence[Floats]) -> float:
+    """Of the actions that these weights sampled. Infinite if there are none."""
+    gaps = np.concatenate([sample.logprobs for sample in samples]) - np.concatenate(trainer)
+    gaps = gaps[np.concatenate([sample.versions for sample in samples]) == version]
+    return float(np.abs(gaps).mean()) if len(gaps) else math.inf
+
+
 def tolerated_gap(config: TrainConfig) -> float:
     """The gap up to which no explanation is needed."""
     arguments = config.rollout.engine_args
@@ -40,14 +47,14 @@ class SamplerCheck:
         self,
         config: TrainConfig,
         policy: PolicyClient,
-        rollout: RolloutClient,
+        buffer: Buffer,
         warn: Callable[[str, str], None],
     ) -> None:
         self._stated_limit = config.algorithm.max_logprob_gap
         self._stops = config.algorithm.on_logprob_gap == "fail"
         self._tolerated = tolerated_gap(config)
         self._policy = policy
-        self._rollout = rollout
+        self._buffer = buffer
         self._warn = warn
         self._noise = 0.0
         """As last measured. That costs two forward passes, so it waits for a gap to explain."""
@@ -61,9 +68,10 @@ class SamplerCheck:
         if not math.isfinite(gap):
             raise RunError(f"rollout: {_found(gap)}. Check rollout.engine_args and policy.dtype.")
         if gap > self._limit and not self._known_wrong:
-            if samples[0].version == step - 1:
+            if all(sample.version == step - 1 for sample in samples):
                 await self._judge(samples, gap)
-            else:  # Training has moved the policy since, so only new samples can tell.
+            elif _gap_at(step - 1, samples, trainer) > self._limit:
+                # Training has moved the policy since, so only new samples can tell.
                 await self._judge(*await self._fresh_samples(samples, version=step))
         if gap > (limit := self._stated_limit or _LARGE_GAP):
             self._warn(
@@ -100,8 +108,8 @@ class SamplerCheck:
         self, stale: Sequence[Trajectory], version: int
     ) -> tuple[list[Trajectory], float]:
         """A few short samples from the current weights, and their gap. They are not trained on."""
-        await self._rollout.update_weights(version)
-        samples = await self._rollout.submit(
+        await self._buffer.update_weights(version)
+        samples = await self._buffer.pipeline.rollout.submit(
             [
                 Request(Key(0, group, seed), each.transcript.row, seed, _PROBE_TOKENS)
                 for group, each in enumerate(_spread(stale, _PROBE_PROMPTS))

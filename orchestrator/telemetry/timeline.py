@@ -3,7 +3,7 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
@@ -20,6 +20,10 @@ class Timeline:
         self._path = path
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._work: defaultdict[str, Work] = defaultdict(Work)
+        self._busy: defaultdict[str, float] = defaultdict(float)
+        """Seconds of a role's average worker."""
+        self._watched: dict[str, Callable[[], None]] = {}
+        self._drained = time.perf_counter()
         self._events: list[dict[str, Any]] = []
         self._tracks: dict[str, int] = {}
 
@@ -46,9 +50,14 @@ class Timeline:
         finally:
             self._add(track, ph="X", name=name, ts=began, dur=time.time_ns() // 1000 - began)
 
+    def watch(self, role: str, report_work: Callable[[], None]) -> None:
+        """`report_work` passes on what the role has done in a turn that has not ended."""
+        self._watched[role] = report_work
+
     def worked(self, role: str, by_worker: Sequence[Work]) -> None:
         """One turn. It lasts as long as the slowest worker's part."""
         if by_worker:
+            self._busy[role] += fmean(work.seconds for work in by_worker)
             self._work[role] += Work(
                 max(work.seconds for work in by_worker),
                 sum(work.tokens for work in by_worker),
@@ -59,13 +68,16 @@ class Timeline:
         """The sums since the last call. The trace on disk is whole JSON again afterwards."""
         if self._events:
             self._write(",\n".join(map(json.dumps, self._events)).encode())
-        metrics = dict(self._seconds)
+        metrics, since, self._drained = dict(self._seconds), self._drained, time.perf_counter()
+        for role, report_work in self._watched.items():
+            report_work()
+            metrics[f"idle/{role}"] = max(1 - self._busy[role] / (self._drained - since), 0)
         for role, work in self._work.items():
             metrics[f"time/role/{role}"] = work.seconds
             if work.tokens:
                 metrics[f"speed/{role}/tokens_per_second"] = work.tokens / work.seconds
                 metrics[f"speed/{role}/mfu"] = work.ideal_seconds / work.seconds
-        for sums in (self._seconds, self._work, self._events):
+        for sums in (self._seconds, self._work, self._busy, self._events):
             sums.clear()
         return metrics
 

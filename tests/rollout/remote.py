@@ -18,6 +18,7 @@ from actors.models.loading import load_language_model
 from actors.models.placement import default_device, resolve_dtype
 from actors.models.rounding import rounded_otherwise
 from actors.roles.rollout import Rollout
+from actors.rollout import transformers_engine
 from actors.types.trajectory import Key, Request
 from actors.weight_sync.channel_info import SyncFailed
 from actors.weight_sync.receiver import Weights
@@ -63,7 +64,7 @@ def picklable_errors():
         raise ValueError(str(error)) from error
 
 
-def _start(config, policy):
+def _start(config, policy, interruptible):
     global _rollout
     if hasattr(getattr(_rollout, "engine", None), "_llm"):
         _rollout.engine._llm.llm_engine.engine_core.shutdown()
@@ -72,7 +73,9 @@ def _start(config, policy):
     if config.engine == "vllm":
         inspect_models_in_this_process()
     with picklable_errors():
-        _rollout = Rollout(config, policy, max_prompt_tokens=128 - config.max_new_tokens)
+        _rollout = Rollout(config, policy, 128 - config.max_new_tokens, interruptible)
+    if interruptible and config.engine == "transformers":
+        _rollout.engine._shortest_run = transformers_engine.RUN_FOR_EACH_READ = 0
 
 
 def _call(method, *args):
@@ -117,13 +120,13 @@ def _unmissed(version):
 
 
 class Pair:
-    def __init__(self, executor, engine, model, policy=None, **settings):
+    def __init__(self, executor, engine, model, policy=None, interruptible=False, **settings):
         self.executor = executor
         self.policy = PolicyConfig(model=model, **{"dtype": "fp32"} | (policy or {}))
         usual = {"max_new_tokens": 12, "bucket_mb": 0.02, "sync_timeout": 120}
         settings["engine_args"] = SMALL_CACHE | settings.get("engine_args", {})
         self.config = RolloutConfig(engine=engine, **usual | settings)
-        starting = executor.submit(_start, self.config, self.policy)
+        starting = executor.submit(_start, self.config, self.policy, interruptible)
         self.vocabulary = Vocabulary.load("policy", self.policy)
         self.load(self.policy)
         starting.result()
@@ -153,11 +156,11 @@ class Pair:
         (info,) = self.sender.open("127.0.0.1", int(not window), int(window))
         self.call("connect", [(info, 1)]).result()
 
-    def sync(self, everything=None):
+    def sync(self, everything=None, resume=False):
         self.version += 1
         if everything is None:
             everything = self.version == 0 or bool(self.merges)
-        receiving = self.call("receive", self.version)
+        receiving = self.call("receive", self.version, resume)
         try:
             return self.sender.send(self.version, everything)
         finally:

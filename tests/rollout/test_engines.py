@@ -1,6 +1,9 @@
 """Both engines, against plain transformers on the weights that were sent."""
 
+import copy
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ import torch
 from actors.config import LoraConfig
 from actors.errors import RunError
 from actors.models.lora import plain_tensors
-from actors.types.trajectory import Key, Request
+from actors.types.trajectory import Key, Request, Sampling
 from actors.types.transcript import Row
 from actors.weight_sync import bucket
 from actors.weight_sync.channel_info import SyncFailed
@@ -137,7 +140,49 @@ def test_a_request_that_joins_others_under_way_is_sampled_as_it_is_alone(endless
     assert endless.gap(together) < EXACT
 
 
-def test_new_weights_make_the_engine_forget_the_requests_under_way(endless):
+def test_a_response_goes_on_with_new_weights_and_each_action_is_its_own_versions(pair):
+    settings = {"ignore_eos": True, "max_new_tokens": 20, "engine_args": {"block_size": 32}}
+    both, distributions = pair(tiny_model("llama"), interruptible=True, **settings), []
+    both.sync()
+    # The prompt fills blocks of vLLM's prefix cache, which the last request must not find there.
+    requests = [asking(number, prompt=PROMPTS[2]) for number in range(3)]
+    for request in requests[:2]:
+        assert not stepped(both, [request], steps=5)
+        distributions.append(copy.deepcopy(both.model))
+        both.perturb()
+        both.sync(resume=True)
+    distributions.append(both.model)
+    samples = sorted(chain(*stepped(both, requests[2:])), key=lambda each: each.key)
+    assert [sorted(set(each.versions)) for each in samples] == [[0, 1, 2], [1, 2], [2]]
+    for sample in samples:
+        actions, by_version = sample.transcript.action_ids, []
+        for both.model in distributions:
+            by_version.append(both.distribution(sample)[np.arange(20), actions])
+        own = np.array(by_version)[sample.versions, np.arange(20)]
+        assert sample.logprobs == pytest.approx(own, abs=EXACT)
+        assert np.abs(sample.logprobs - by_version[0]).max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("sampling", "ranks"), [(Sampling(0), {0}), (Sampling(1.0, top_k=3), {0, 1, 2})]
+)
+def test_a_request_has_sampling_of_its_own_and_the_logprobs_of_training(pair, sampling, ranks):
+    both = pair(tiny_model("llama"), temperature=0.5, ignore_eos=True)
+    both.sync()
+    *own, usual = both.generate(
+        [*(replace(asking(n), sampling=sampling) for n in range(4)), asking(4)]
+    )
+
+    def ranked(sample):
+        rows = zip(both.distribution(sample), sample.transcript.action_ids, strict=True)
+        return {int((row > row[action] + 1e-5).sum()) for row, action in rows}
+
+    assert set().union(*map(ranked, own)) == ranks
+    assert max(ranked(usual)) > 2
+    assert both.gap(own) < EXACT
+
+
+def test_a_rollback_makes_the_engine_forget_the_requests_under_way(endless):
     assert len(endless.step([*map(asking, range(3))])) < 3
     endless.perturb()
     endless.sync()

@@ -19,4 +19,5 @@ def test_a_run_gives_the_recorded_samples_metrics_and_weights(tmp_path, name):
     recorded = map(json.loads, (RECORDS / f"{name}.jsonl").read_text().splitlines())
     for (kind, line), (_, expected) in zip(lines, recorded, strict=True):
         tolerance = 1e-5 if kind == "weights" else 1e-4
-        assert flat(line) == pytest.approx(flat(expected), abs=tolerance)
+        then = {key: flat(line).get(key) for key in flat(expected)}  # A new metric is no change.
+        assert then == pytest.approx(flat(expected), abs=tolerance)

@@ -29,6 +29,6 @@ def test_a_policy_empties_its_cache_before_a_sync_only_on_a_shared_gpu(
 ):
     calls = []
     monkeypatch.setattr(StandIn, "empty_cache", lambda self: calls.append("empty"))
-    monkeypatch.setattr(StandIn, "receive", lambda self, version: calls.append("receive"))
+    monkeypatch.setattr(StandIn, "receive", lambda *_: calls.append("receive"))
     run(simulate(tmp_path, engines=1, steps=2, shared=shared))
     assert calls == (["empty", "receive"] if shared else ["receive"]) * 2

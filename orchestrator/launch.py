@@ -1,16 +1,19 @@
-"""From a config to a finished run."""
+"""From a config to a finished run, or to one evaluation."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from actors.bridge import SupervisedCodec
 from actors.errors import InputError
 from orchestrator.algorithm import kl
 from orchestrator.check import check
+from orchestrator.check.evaluation import checkpoint_to_evaluate
 from orchestrator.check.memory import plan_memory, with_settings
 from orchestrator.check.preflight import Preflight
 from orchestrator.checkpoint.cursor import keep_rows_per_step
+from orchestrator.checkpoint.export import require_empty
 from orchestrator.checkpoint.store import Checkpoint, Checkpoints
 from orchestrator.clients.supervised import reward_model_client, sft_client
 from orchestrator.cluster.connect import connect, embeds
@@ -28,15 +31,16 @@ from orchestrator.config.schema import (
     trained_role,
 )
 from orchestrator.plan.sizing import Sizes
-from orchestrator.run import sizes
+from orchestrator.run import sizes, standalone
 from orchestrator.run.recovery import Recovery
 from orchestrator.run.runner import Runner
 from orchestrator.run.signals import Signals
+from orchestrator.stages.passing import what_passes
 from orchestrator.stages.ppo import PPO
 from orchestrator.stages.roles import Roles
 from orchestrator.stages.stage import Stage
 from orchestrator.stages.supervised import RewardTraining, Sft
-from orchestrator.telemetry import terminal
+from orchestrator.telemetry import eval_figures, terminal
 from orchestrator.telemetry.folder import EXPORTED, RunFolder
 from orchestrator.telemetry.journal import Journal
 
@@ -73,6 +77,45 @@ def launch(config: JobConfig) -> int | None:
     return signals.received
 
 
+def launch_evaluation(given: TrainConfig, step: int | None, best: bool, to: Path | None) -> None:
+    """It only reads the run's own files and takes no lock on them, so the run may be going on."""
+    signals = Signals()
+    signals.install()
+    config = standalone.without_training(given)
+    if to:
+        require_empty(to := to.expanduser())
+    preflight = check(config)
+    _refuse(preflight)
+    checkpoint = checkpoint_to_evaluate(preflight, step, best)
+    step = checkpoint.step if checkpoint else 0
+    with RunFolder.open(str(to or standalone.new_folder(config, step))) as folder:
+        journal = Journal(folder, replace(given, run=config.run))
+        journal.step = step
+        with journal.opened(takes_steps=False):
+            journal.note(f"Evaluating {checkpoint.path if checkpoint else config.policy.model}")
+            for warning in preflight.warnings:
+                journal.warn(warning, warning)
+            with _cluster(config, journal) as cluster:
+                signals.install()
+                workers, retries = sizes.recall(folder, config), config.run.max_retries
+                site = Site(cluster, journal, journal.timeline, journal.logs, folder.mark, retries)
+                plan = _planned(preflight, workers, cluster, journal, trains=False)
+                sized = with_settings(config, plan)
+                fleet = standalone.FleetWithoutTrainer(site, workers, sized, checkpoint)
+                roles = _roles(sized, preflight, fleet, journal)
+                assert preflight.held_out is not None
+                found = cluster.run(
+                    standalone.evaluate_once(fleet, roles, preflight.held_out, sized, step)
+                )
+            journal.keep_evaluation(step, found.metrics, found.samples)
+            eval_figures.show(terminal.console(), found.metrics, config.eval.group_by)
+            if rule := what_passes(config):
+                journal.note(rule)
+            journal.note(
+                f"The figures and all {len(found.samples):,} responses are in {folder.path}"
+            )
+
+
 @contextmanager
 def _cluster(config: JobConfig, journal: Journal) -> Iterator[Cluster]:
     if config.run.in_process:
@@ -89,7 +132,11 @@ def _cluster(config: JobConfig, journal: Journal) -> Iterator[Cluster]:
 
 
 def _planned(
-    preflight: Preflight, workers: Mapping[str, int], cluster: Cluster, journal: Journal
+    preflight: Preflight,
+    workers: Mapping[str, int],
+    cluster: Cluster,
+    journal: Journal,
+    trains: bool = True,
 ) -> Mapping[str, Sizes]:
     """The sizes for this cluster. They are not stored, so a run that moves gets new ones."""
     if not preflight.has_shapes:
@@ -107,7 +154,7 @@ def _planned(
             plan, misfit = plan_memory(preflight, config, offered, bool(gpus))
             for role, chosen in plan.sizes.items():
                 journal.note(f"{role} gets " + " ".join(f"{k}={n}" for k, n in chosen.items()))
-            if misfit:
+            if misfit and trains:  # The plan counts gradients and the optimizer.
                 journal.warn(misfit, f"this run may run out of memory.\n{misfit}")
             return plan.sizes
     return {}
@@ -116,19 +163,20 @@ def _planned(
 def _stage(config: JobConfig, preflight: Preflight, fleet: Fleet, journal: Journal) -> Stage:
     train, held_out = preflight.train, preflight.held_out
     assert train is not None
-    vocabulary = preflight.roles[trained_role(preflight.stage)].vocabulary
     if isinstance(config, TrainConfig):
-        roles = Roles.of(
-            config, fleet, vocabulary.fingerprint, preflight.max_prompt_tokens, journal.show_warning
-        )
-        return PPO(config, roles, train, held_out, journal)
+        return PPO(config, _roles(config, preflight, fleet, journal), train, held_out, journal)
     if isinstance(config, SftConfig):
-        codec = SupervisedCodec(vocabulary, config)
+        codec = SupervisedCodec(preflight.roles["model"].vocabulary, config)
         return Sft(config, sft_client(fleet, config), train, held_out, journal.timeline, codec)
     assert isinstance(config, RmConfig)
     return RewardTraining(
         config, reward_model_client(fleet, config), train, held_out, journal.timeline
     )
+
+
+def _roles(config: TrainConfig, preflight: Preflight, fleet: Fleet, journal: Journal) -> Roles:
+    fingerprint = preflight.roles["policy"].vocabulary.fingerprint
+    return Roles.of(config, fleet, fingerprint, preflight.max_prompt_tokens, journal.show_warning)
 
 
 def _resume_point(preflight: Preflight, folder: RunFolder) -> Checkpoint | None:

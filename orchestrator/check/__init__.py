@@ -4,6 +4,7 @@ import importlib.util
 
 from actors.dry_load import dry_load, require_weights, shape_of
 from actors.rewards.kinds.model import ModelRewarderConfig
+from orchestrator.check.evaluation import check_evaluation
 from orchestrator.check.ppo import check_ppo, check_tensor_parallel
 from orchestrator.check.preflight import Preflight
 from orchestrator.check.supervised import check_supervised
@@ -21,6 +22,7 @@ def check(config: JobConfig, elsewhere: bool = False) -> Preflight:
     preflight = Preflight(config, elsewhere)
     if isinstance(config, TrainConfig):
         check_ppo(preflight, config)
+        check_evaluation(preflight, config)
     else:
         assert isinstance(config, SupervisedConfig)
         check_supervised(preflight, config)
@@ -39,6 +41,8 @@ def check(config: JobConfig, elsewhere: bool = False) -> Preflight:
         if not elsewhere and not importlib.util.find_spec(name):
             preflight.add_problems(f"run.loggers: {name} is not installed. Run: pip install {name}")
     evaluates = preflight.held_out or preflight.problems or not preflight.train
-    if not evaluates and config.eval.every != EvalConfig.every:
-        preflight.warnings.append("eval.every: there are no held-out rows. Set data.eval.")
+    usual = EvalConfig(rows=config.eval.rows)
+    changed = [key for key, value in vars(config.eval).items() if value != getattr(usual, key)]
+    if changed and not evaluates:
+        preflight.warnings.append(f"eval.{changed[0]}: there are no held-out rows. Set data.eval.")
     return preflight

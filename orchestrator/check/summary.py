@@ -8,7 +8,9 @@ from rich.table import Table
 
 from actors.bridge.vocabulary import NO_LIMIT
 from orchestrator.check.preflight import Preflight, RolePreflight
+from orchestrator.config.schema import TrainConfig
 from orchestrator.plan.placement import colocations
+from orchestrator.stages.passing import what_passes
 from orchestrator.telemetry.terminal import say
 
 
@@ -18,6 +20,9 @@ def show(console: Console, preflight: Preflight) -> None:
     for key, rows in (("data.train", preflight.train), ("held out", preflight.held_out)):
         if rows:
             say(console, f"{key}: {len(rows):,} row{'s' * (len(rows) > 1)}")
+    config = preflight.config
+    if preflight.held_out and isinstance(config, TrainConfig) and (rule := what_passes(config)):
+        say(console, rule)
 
 
 def show_colocations(console: Console, preflight: Preflight) -> None:

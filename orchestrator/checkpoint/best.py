@@ -1,7 +1,7 @@
 """The best evaluation so far, whose checkpoint is kept."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -19,6 +19,8 @@ class Evaluation:
     """The share of the rows that have a score."""
     lowest: float | None = None
     """The lowest of a row's scores, where rows can be dropped."""
+    samples: Sequence[Mapping[str, Any]] = ()
+    """Every response, for `eval_samples.jsonl`."""
 
 
 @dataclass

@@ -37,16 +37,20 @@ def export_run(
     run_dir: Path, to: Path, step: int | None, best: bool, adapter: bool, base: str | None
 ) -> int:
     """Returns the step that was exported."""
-    if to.exists() and (to.is_file() or any(to.iterdir())):
-        raise InputError(f"--to: {to} is not an empty folder. Choose another, or remove it.")
+    require_empty(to)
     logging.getLogger("DeepSpeed").disabled = True  # It is imported, but does nothing here.
-    checkpoint = _choose(Checkpoints(run_dir), step, best)
+    checkpoint = choose_checkpoint(Checkpoints(run_dir), step, best)
     export = replace(describe_export(checkpoint), merge=not adapter)
     if base and base != export.config.model:
         export.config.model, export.config.revision = base, None
     _require_initial_model(export, checkpoint)
     export_checkpoint(export, to)
     return checkpoint.step
+
+
+def require_empty(to: Path) -> None:
+    if to.exists() and (to.is_file() or any(to.iterdir())):
+        raise InputError(f"--to: {to} is not an empty folder. Choose another, or remove it.")
 
 
 def _require_initial_model(export: Export, checkpoint: Checkpoint) -> None:
@@ -63,7 +67,7 @@ def _require_initial_model(export: Export, checkpoint: Checkpoint) -> None:
         )
 
 
-def _choose(checkpoints: Checkpoints, step: int | None, best: bool) -> Checkpoint:
+def choose_checkpoint(checkpoints: Checkpoints, step: int | None, best: bool) -> Checkpoint:
     if step is None:
         errors = terminal.console(stderr=True)
         latest = checkpoints.latest(lambda damage: terminal.say(errors, f"warning: {damage}"))

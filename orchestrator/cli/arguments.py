@@ -9,3 +9,4 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="KEY=VALUE", help="Settings to change, such as run.steps=10."),
 ]
+Best = Annotated[bool, typer.Option("--best", help="The best checkpoint by evaluation.")]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from actors.errors import InputError
-from orchestrator.cli.arguments import Config, Overrides
+from orchestrator.cli.arguments import Best, Config, Overrides
 from orchestrator.telemetry import terminal
 
 app = typer.Typer()
@@ -41,6 +41,35 @@ def _launch(stage: str, source: str, overrides: list[str] | None) -> None:
 
     if signal := launch(config):
         raise typer.Exit(128 + signal)
+
+
+@app.command(name="eval")
+def evaluate(
+    config: Config,
+    overrides: Overrides = None,
+    step: Annotated[
+        int | None,
+        typer.Option(min=0, help="0 is policy.model. Default: the latest checkpoint, if any."),
+    ] = None,
+    best: Best = False,
+    to: Annotated[
+        Path | None, typer.Option(help="A new or empty folder. Default: in RUN_DIR/evaluations.")
+    ] = None,
+) -> None:
+    """Evaluate a model or a checkpoint on data.eval, without training."""
+    from actors.settings import REQUIRED
+    from orchestrator.config.loader import find, load, read
+    from orchestrator.config.schema import TrainConfig
+
+    overrides = overrides or []
+    data = read(TrainConfig, find(config), overrides).get("data")
+    if isinstance(data, dict) and data.get("eval") and data.get("train", REQUIRED) == REQUIRED:
+        overrides.append("data.train=${data.eval}")  # A config needs one, but it is not read.
+    loaded = load(TrainConfig, config, overrides)
+
+    from orchestrator.launch import launch_evaluation
+
+    launch_evaluation(loaded, step, best, to)
 
 
 @app.command()
@@ -142,7 +171,7 @@ def export(
     run_dir: Path,
     to: Annotated[Path, typer.Option(help="A new or empty folder.")],
     step: Annotated[int | None, typer.Option(help="Default: the latest checkpoint.")] = None,
-    best: Annotated[bool, typer.Option("--best", help="The best one by evaluation.")] = False,
+    best: Best = False,
     adapter: Annotated[bool, typer.Option("--adapter", help="LoRA: do not merge.")] = False,
     base: Annotated[str | None, typer.Option(help="The initial model, if it has moved.")] = None,
 ) -> None:
@@ -151,6 +180,20 @@ def export(
 
     exported = export_run(run_dir, to, step, best, adapter, base)
     terminal.say(terminal.console(), f"The model of step {exported} is in {to}")
+
+
+@app.command()
+def inspect(
+    run_dir: Path,
+    step: Annotated[int | None, typer.Option(help="Default: the latest.")] = None,
+    sample: Annotated[
+        int, typer.Option(min=1, help="Among the step's stored ones. 1 has the highest reward.")
+    ] = 1,
+) -> None:
+    """Show one sample action by action: log-probs, KL, value, advantage and scores."""
+    from orchestrator.telemetry.inspection.view import show_sample
+
+    show_sample(terminal.console(), run_dir, step, sample)
 
 
 @app.command()

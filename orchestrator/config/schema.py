@@ -42,6 +42,8 @@ class RunConfig(Section):
     """Seconds to wait for room on the cluster. Null: none. Set it if the cluster autoscales."""
     logged_samples: int = bounded(64, at_least=0)
     """Most samples of one step that go to `samples.jsonl`."""
+    inspected_samples: int = bounded(4, at_least=0, at_most=64)
+    """Samples of one PPO step that are stored action by action, for `parley inspect`."""
     loggers: list[str] = field(default_factory=list)
     """Also send the metrics to `tensorboard` or `wandb`."""
 
@@ -68,6 +70,19 @@ class EvalConfig(Section):
     """Steps between evaluations."""
     rows: int = bounded(256, at_least=1)
     """Most rows to use. They are the same ones each time."""
+    samples_per_prompt: int = bounded(1, at_least=1, at_most=1024)
+    """PPO: responses to each prompt, and so the largest k of pass@k."""
+    temperature: float | None = bounded(None, at_least=0)
+    """PPO: sampling temperature. 0 is greedy. Null: `rollout.temperature`."""
+    top_p: float | None = bounded(None, above=0, at_most=1)
+    """PPO: sample from the likeliest tokens that hold this much. Null: `rollout.top_p`."""
+    top_k: int | None = bounded(None, at_least=0)
+    """PPO: sample from this many of the likeliest tokens. 0: from all. Null: `rollout.top_k`."""
+    group_by: str | None = None
+    """PPO: a column, each of whose values gets figures of its own. Dots lead into nested ones."""
+    pass_scores: dict[str, float] = field(default_factory=dict)
+    """PPO: the least score with which a response passes, by rewarder, as in `{tests: 1}`.
+    Empty: 1 from each rewarder with a positive weight, apart from reward models and `length`."""
 
 
 @dataclass(kw_only=True)
@@ -146,6 +161,9 @@ class TrainConfig(JobConfig, RewardsConfig):
             )
         if algorithm.minibatches > (samples := data.prompts_per_step * data.samples_per_prompt):
             yield f"algorithm.minibatches: a step has only {samples} samples to divide. Lower it"
+        for name in sorted(self.eval.pass_scores.keys() - self.rewards.keys()):
+            known = ", ".join(self.rewards)
+            yield f"eval.pass_scores.{name}: there is no such rewarder. Use one of {known}"
         if (self.policy.gpus == 0) != (self.rollout.gpus == 0):
             yield "rollout.gpus: weights cannot travel between a CPU and a GPU. Match policy.gpus"
         if self.reference.share_policy and not self.policy.lora:
@@ -169,6 +187,13 @@ class SupervisedConfig(JobConfig, TrainerConfig):
 
     def roles(self) -> dict[str, WorkersConfig]:
         return {"model": self}
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        usual = EvalConfig(every=self.eval.every, rows=self.eval.rows)
+        for key, value in vars(self.eval).items():
+            if value != getattr(usual, key):
+                yield f"eval.{key}: only PPO's evaluation samples and scores responses. Remove it"
 
 
 @dataclass(kw_only=True)

@@ -17,7 +17,7 @@ from orchestrator.run.remote import Remote
 from orchestrator.run.resizing import resize
 from orchestrator.run.signals import Signals
 from orchestrator.stages.stage import Stage, StepResult
-from orchestrator.telemetry.folder import EXPORTED
+from orchestrator.telemetry.folder import EVAL_SAMPLES, EXPORTED
 from orchestrator.telemetry.journal import Journal
 
 _UNTRAINED = ("generate", "score")
@@ -108,7 +108,7 @@ class Runner:
             # A checkpoint cannot commit before the next await, so it never gets ahead of the logs.
             seconds = time.perf_counter() - began
             self._remote.metrics = {**result.metrics, **timeline.drain(), "time/step": seconds}
-            self._journal.stepped(step, self._remote.metrics, result.samples)
+            self._journal.stepped(step, self._remote.metrics, result.samples, result.trained)
         await self._recovery.saver.settle(wait=fragile)
 
     async def _unless_overdue(self, step: int) -> StepResult | None:
@@ -130,7 +130,7 @@ class Runner:
     async def _evaluate(self, step: int) -> bool:
         """Whether this step is the best so far."""
         evaluation, recovery = await self._stage.evaluate(step), self._recovery
-        self._journal.evaluated(step, evaluation.metrics)
+        self._journal.evaluated(step, evaluation.metrics, evaluation.samples)
         if recovery.best and not recovery.best.compares_with(evaluation):
             changed = "the held-out rows, the rewarders or the sampling settings have changed"
             self._journal.warn(changed, f"{changed}, so the best step is chosen anew from here")
@@ -143,6 +143,7 @@ class Runner:
         journal, step = self._journal, self._journal.step
         evaluated = [record["step"] for record in journal.folder.records("evals.jsonl")]
         if step and evaluated and step not in evaluated and self._evaluation_is_due(step):
+            journal.folder.rewind(step - 1, [EVAL_SAMPLES])
             await self._evaluate(step)
             self._recovery.amend_best()
             journal.timeline.drain()

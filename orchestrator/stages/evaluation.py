@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from actors.rewards import RewarderConfig
-from actors.types.trajectory import Trajectory
+from actors.types.trajectory import Sampling, Trajectory
 from actors.types.transcript import Row
 from orchestrator.algorithm import seeds
 from orchestrator.algorithm.kl import mean_kl
@@ -17,9 +19,11 @@ from orchestrator.checkpoint.best import Evaluation
 from orchestrator.config.schema import TrainConfig
 from orchestrator.data import Examples
 from orchestrator.rollout.pipeline import Pipeline, joined
-from orchestrator.stages.metrics import of_samples
+from orchestrator.stages.estimates import Outcome, estimates, value_of
+from orchestrator.stages.metrics import record
+from orchestrator.stages.passing import pass_scores, passed
+from orchestrator.telemetry.text import logs_of, reason_of
 
-_SAMPLING = ("max_new_tokens", "temperature", "top_p", "stop", "ignore_eos")
 _SCORING = ("kind", "clip", "where", "args")
 _FILES = ("function", "model")
 
@@ -32,9 +36,10 @@ def basis(held_out: Examples[Any], most: int, rewarders: Mapping[str, RewarderCo
 
 async def evaluate(pipeline: Pipeline, held_out: Examples[Row], config: TrainConfig) -> Evaluation:
     """With the weights that the engines hold."""
-    rows = held_out.fixed_sample(config.eval.rows)
-    groups = map(pipeline.start, seeds.requests(rows, 1, config.run.seed, step=0))
-    scored = await joined(group.scored for group in groups)
+    rows, sampling = held_out.fixed_sample(config.eval.rows), _sampling(config)
+    groups = seeds.requests(rows, config.eval.samples_per_prompt, config.run.seed, step=0)
+    pending = [pipeline.start([replace(r, sampling=sampling) for r in group]) for group in groups]
+    scored = await joined(group.scored for group in pending)
     scored, rewards = RewardMix.of(config).without_statistics().reward(scored)
     return evaluation(scored, rewards, held_out, config)
 
@@ -42,32 +47,80 @@ async def evaluate(pipeline: Pipeline, held_out: Examples[Row], config: TrainCon
 def evaluation(
     batch: Sequence[Trajectory], rewards: Rewards, held_out: Examples[Any], config: TrainConfig
 ) -> Evaluation:
-    """Of a PPO run, from its held-out samples."""
-    found = of_samples(batch, rewards, config.algorithm)
-    names = {"reward/mean": "reward", **{f"reward/{n}": f"reward/{n}" for n in config.rewards}}
-    names |= {"response/length": "length", "response/dropped": "dropped"}
-    metrics = {f"eval/{new}": found[old] for old, new in names.items() if old in found}
-    if config.algorithm.kl_coef and (kept := [each for each in batch if not each.dropped]):
-        metrics["eval/kl"] = mean_kl(kept, [each.logprobs for each in kept])
+    """Of a PPO run, from its held-out samples, which come prompt by prompt."""
+    least, group_by = pass_scores(config), config.eval.group_by
+    outcomes = [
+        Outcome(each, total, passed(each.scores, least))
+        for each, total in zip(batch, rewards.total, strict=True)
+    ]
+    groups = [list(group) for _, group in groupby(outcomes, lambda each: each.sample.key.group)]
+    kept = [each for each in batch if not each.dropped]
+    metrics = estimates(groups, group_by) | {"eval/dropped": len(batch) - len(kept)}
+    if config.algorithm.kl_coef and kept:
+        # The mean log-ratio estimates the KL only over responses that are drawn as in training.
+        name = "kl" if _sampling(config) == _in_training(config) else "log_ratio"
+        metrics[f"eval/{name}"] = mean_kl(kept, [each.logprobs for each in kept])
     totals = [total for total in rewards.total if total is not None]
-    settings = (
-        [getattr(config.rollout, key) for key in _SAMPLING],
-        [getattr(r, key, None) for _, r in sorted(config.rewards.items()) for key in _SCORING],
-        # Only the names, since a folder may move.
-        [
-            Path(str(getattr(r, key, ""))).name
-            for _, r in sorted(config.rewards.items())
-            for key in _FILES
-        ],
-        config.algorithm.unfinished_penalty,
-    )
     return Evaluation(
         metrics,
-        score=found.get("reward/mean", -math.inf),
+        score=metrics.get("eval/reward", -math.inf),
         basis=basis(held_out, config.eval.rows, config.rewards),
-        settings=_digest(settings),
+        settings=_digest(_settings(config)),
         scored=len(totals) / len(batch),
         lowest=min(totals, default=None),
+        samples=[
+            record(each.sample, rewards, index) | _details(each, group_by)
+            for index, each in enumerate(outcomes)
+        ],
+    )
+
+
+def _in_training(config: TrainConfig) -> Sampling:
+    return Sampling(config.rollout.temperature, config.rollout.top_p, config.rollout.top_k)
+
+
+def _sampling(config: TrainConfig) -> Sampling:
+    own, usual = config.eval, _in_training(config)
+    if own.temperature == 0:
+        return Sampling(0.0)
+    top_k = usual.top_k if own.top_k is None else own.top_k or None
+    return Sampling(own.temperature or usual.temperature, own.top_p or usual.top_p, top_k)
+
+
+def _details(outcome: Outcome, group_by: str | None) -> dict[str, Any]:
+    sample = outcome.sample
+    row, scores = sample.transcript.row, sample.scores.items()
+    return {
+        "row": row.name,
+        "sample": sample.key.sample,
+        **({"by": value_of(row, group_by)} if group_by else {}),
+        "passed": outcome.passed,
+        "length": len(sample.logprobs),
+        "finish": sample.transcript.finish,
+        "logs": {name: logs for name, score in scores if (logs := logs_of(score))},
+        "reasons": {name: reason for name, score in scores if (reason := reason_of(score))},
+    }
+
+
+def _settings(config: TrainConfig) -> tuple[object, ...]:
+    """How responses are sampled and scored. Checkpoints hold its digest, so its form is fixed."""
+    rollout, sampling = config.rollout, _sampling(config)
+    rewarders = [rewarder for _, rewarder in sorted(config.rewards.items())]
+    # These count only where they are set, so that a run without them keeps its digest.
+    optional = {"top_k": sampling.top_k, "more samples": config.eval.samples_per_prompt - 1}
+    return (
+        [
+            rollout.max_new_tokens,
+            sampling.temperature,
+            sampling.top_p,
+            rollout.stop,
+            rollout.ignore_eos,
+        ],
+        [getattr(r, key, None) for r in rewarders for key in _SCORING],
+        # Only the names, since a folder may move.
+        [Path(str(getattr(r, key, ""))).name for r in rewarders for key in _FILES],
+        config.algorithm.unfinished_penalty,
+        *((key, value) for key, value in optional.items() if value),
     )
 
 

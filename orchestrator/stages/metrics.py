@@ -50,13 +50,16 @@ def explained_variance(batch: Sequence[Trajectory], gamma: float) -> dict[str, f
 
 def records(batch: Sequence[Trajectory], rewards: Rewards, most: int) -> list[dict[str, Any]]:
     """Up to `most` samples for the log, spread evenly over the batch."""
-    return [
-        {
-            "prompt": batch[index].transcript.row.prompt,
-            "response": batch[index].transcript.text,
-            **response_parts(batch[index].transcript),
-            "reward": rewards.total[index],
-            "rewards": rewards.parts[index],
-        }
-        for index in np.linspace(0, len(batch) - 1, min(most, len(batch))).round().astype(int)
-    ]
+    chosen = np.linspace(0, len(batch) - 1, min(most, len(batch))).round().astype(int)
+    return [record(batch[index], rewards, index) for index in chosen]
+
+
+def record(sample: Trajectory, rewards: Rewards, index: int) -> dict[str, Any]:
+    """`index` is the sample's place in the batch that `rewards` are of."""
+    return {
+        "prompt": sample.transcript.row.prompt,
+        "response": sample.transcript.text,
+        **response_parts(sample.transcript),
+        "reward": rewards.total[index],
+        "rewards": rewards.parts[index],
+    }

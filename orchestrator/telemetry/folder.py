@@ -13,8 +13,10 @@ from actors.errors import InputError
 
 EXPORTED = ".exported"
 """Holds the step of the final model."""
+EVAL_SAMPLES = "eval_samples.jsonl"
+INSPECTED = "inspect.jsonl"
 _LOCK = ".lock"
-_BY_STEP = ("metrics.jsonl", "samples.jsonl", "evals.jsonl")
+_BY_STEP = ("metrics.jsonl", "samples.jsonl", "evals.jsonl", EVAL_SAMPLES, INSPECTED)
 _WRITTEN = (*_BY_STEP, "config.yaml", "checkpoints", "policy", "model", "trace.json")
 
 
@@ -70,9 +72,9 @@ class RunFolder:
             with path.open("rb") as file:
                 yield from map(json.loads, file)
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, names: Iterable[str] = _BY_STEP) -> None:
         """Remove what was recorded after `step`, and any line that a kill cut short."""
-        for path in (self.path / name for name in _BY_STEP):
+        for path in (self.path / name for name in names):
             if path.exists():
                 kept = 0
                 with path.open("rb") as file:

@@ -5,14 +5,17 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
+from actors.types.trajectory import Trajectory
 from orchestrator.config.loader import dump, plain
-from orchestrator.config.schema import JobConfig
-from orchestrator.telemetry import terminal
-from orchestrator.telemetry.folder import RunFolder
+from orchestrator.config.schema import JobConfig, TrainConfig
+from orchestrator.telemetry import eval_figures, terminal
+from orchestrator.telemetry.folder import EVAL_SAMPLES, RunFolder
 from orchestrator.telemetry.health import Health
+from orchestrator.telemetry.inspection import store
+from orchestrator.telemetry.inspection.record import inspected
 from orchestrator.telemetry.loggers import open_loggers
 from orchestrator.telemetry.timeline import Timeline
 
@@ -35,14 +38,14 @@ class Journal:
         self._loggers = open_loggers(config.run.loggers, folder.path, plain(config), self.warn)
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
+    def opened(self, takes_steps: bool = True) -> Iterator[None]:
         self.folder.write("config.yaml", dump(self._config))
         handler = logging.FileHandler(self.logs / "driver.log")
         handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
         logging.root.addHandler(handler)
         logging.captureWarnings(True)
         try:
-            with closing(self._loggers), self._bar.shown():
+            with closing(self._loggers), self._bar.shown() if takes_steps else nullcontext():
                 yield
         finally:
             logging.captureWarnings(False)
@@ -97,10 +100,16 @@ class Journal:
         self._bar.rewind(self.step)
 
     def stepped(
-        self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]
+        self,
+        step: int,
+        metrics: Mapping[str, float],
+        samples: Sequence[Mapping[str, Any]],
+        trained: Sequence[Trajectory] = (),
     ) -> None:
         self.step = step
         self.folder.append("samples.jsonl", ({"step": step, **sample} for sample in samples))
+        if isinstance(self._config, TrainConfig):
+            store.keep(self.folder, step, inspected(trained, self._config))
         record = self._record("metrics.jsonl", step, metrics)
         self._bar.advance(step, record)
         self._show_evaluation()
@@ -108,12 +117,20 @@ class Journal:
             # Not kept, because the report finds these again in the metrics.
             self.show_warning(warning.message)
 
-    def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._record("evals.jsonl", step, metrics)
-        shown = "  ".join(f"{k.removeprefix('eval/')} {v:.3f}" for k, v in metrics.items())
-        self._evaluation = f"held out, after step {step}:  {shown}"
+    def evaluated(
+        self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]
+    ) -> None:
+        self.keep_evaluation(step, metrics, samples)
+        self._evaluation = f"held out, after step {step}:  {eval_figures.headline(metrics)}"
         if step == self.step:
             self._show_evaluation()
+
+    def keep_evaluation(
+        self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]
+    ) -> None:
+        """The figures come last, so that an evaluation that has them has all its responses."""
+        self.folder.append(EVAL_SAMPLES, ({"step": step, **sample} for sample in samples))
+        self._record("evals.jsonl", step, metrics)
 
     def _show_evaluation(self) -> None:
         if self._evaluation:

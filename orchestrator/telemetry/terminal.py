@@ -3,13 +3,15 @@
 import errno
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_WIDEST = 40  # A longer cell pushes its own row out, and not all the others.
 _HEADLINES = {"reward/mean": "reward", "kl": "KL", "loss": "loss", "accuracy": "accuracy"}
 
 
@@ -48,6 +50,23 @@ def console(stderr: bool = False) -> Console:
 
 def say(to: Console, text: str, style: str | None = None) -> None:
     to.print(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style=style, soft_wrap=True)
+
+
+def on_one_line(text: str) -> str:
+    """With line breaks, and all else that does not print, spelled out."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def table(to: Console, rows: Sequence[Sequence[str]], text_column: int = 0) -> None:
+    """The first row is the heading. Unlike rich's tables, it never cuts a figure to fit."""
+    widths = [min(max(map(cell_len, column)), _WIDEST) for column in zip(*rows, strict=True)]
+    for number, row in enumerate(rows):
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        cells = (
+            cell + gap if column == text_column else gap + cell
+            for column, (cell, gap) in enumerate(zip(row, gaps, strict=True))
+        )
+        say(to, "  ".join(cells).rstrip(), None if number else "bold")
 
 
 def warn(to: Console, text: str) -> None:

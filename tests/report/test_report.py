@@ -52,6 +52,55 @@ def test_one_step_that_explains_minus_thousands_does_not_flatten_the_curve(tmp_p
     assert [y for _, y in points(page, key)[0]] == [ys["1"], ys["-1"]]
 
 
+def y_axis(page, metric):
+    ticks = page.iterfind(f".//*[@data-metric='{metric}']//text[@class='y']")
+    return {text.text: float(text.get("y")) for text in ticks}
+
+
+def test_a_shares_axis_runs_from_0_to_1(tmp_path):
+    keys = ["response/truncated", "policy/clip_fraction", "idle/critic", "rollout/staleness/2"]
+    keys += ["bridge/noncanonical", "accuracy", "eval/pass@4"]
+    lines = [{"step": 1, **dict.fromkeys(keys, 1.0)}, {"step": 2, **dict.fromkeys(keys, 0.8)}]
+    page = report(write_run(tmp_path / "a", metrics=lines))
+    for key in keys:
+        ys = y_axis(page, key)
+        assert list(ys) == ["0", "0.2", "0.4", "0.6", "0.8", "1"]
+        assert [y for _, y in points(page, key)[0]] == [ys["1"], ys["0.8"]]
+
+
+def test_rounding_noise_is_drawn_flat_and_a_small_learning_rate_is_not(tmp_path):
+    lines = [{"step": n, "policy/loss": 7e-9 * n, "policy/lr": 7e-9 * n} for n in (1, 2, 3)]
+    page = report(write_run(tmp_path / "a", metrics=lines))
+    assert {y for _, y in points(page, "policy/loss")[0]} == {y_axis(page, "policy/loss")["0"]}
+    assert texts(page, ".//*[@data-metric='policy/loss']/figcaption")[0].endswith("drawn as 0 0")
+    assert len({y for _, y in points(page, "policy/lr")[0]}) == 3
+
+
+def test_running_ahead_is_charted(tmp_path):
+    keys = {f"rollout/{name}" for name in ("staleness", "dropped_ties", "overdue")}
+    keys |= {"rollout/staleness/mean", "rollout/staleness/0", "idle/rewards.tests"}
+    page = report(write_run(tmp_path / "a", metrics=[{"step": 1, **dict.fromkeys(keys, 1)}]))
+    assert charts(page) == keys
+
+
+def test_held_out_figures_have_their_errors_and_a_row_for_each_value(tmp_path):
+    def evaluation(step, reward):
+        figures = {"reward": reward, "pass@1": reward, "pass@4": 1, "length": 8}
+        figures |= {f"by/<i>a/b/{name}": n for name, n in (figures | {"prompts": 9}).items()}
+        figures |= {"stderr/reward": 0.2, "stderr/by/<i>a/b/reward": 0.1, "reward/r/logs/n": 2}
+        return {"step": step, **{f"eval/{name}": n for name, n in figures.items()}}
+
+    page = report(write_run(tmp_path / "a", evals=[evaluation(0, 0.2), evaluation(10, 0.6)]))
+    assert texts(page, ".//*[@class='card by-value']//tr") == [
+        "Value prompts reward pass@1 pass@4",
+        "<i>a/b 9 0.2 ± 0.1 → 0.6 ± 0.1 0.2 → 0.6 1 → 1",
+    ]
+    assert charts(page) >= {"eval/pass@4", "eval/by/<i>a/b/reward", "eval/reward/r/logs/n"}
+    ys = y_axis(page, "eval/reward")
+    band = [y for _, y in points(page, "eval/reward", "polygon")[0]]
+    assert band == [ys["0.4"], ys["0.8"], ys["0.4"], ys["0"]]
+
+
 def test_overflows_are_averaged_over_all_steps_though_only_some_mention_them(tmp_path):
     lines = [{"step": 1, "bridge/critic/overflows": 6}, {"step": 2}, {"step": 3}]
     page = report(write_run(tmp_path / "a", metrics=lines))

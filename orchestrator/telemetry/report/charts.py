@@ -1,6 +1,7 @@
 """Turn curves into SVG coordinates. A chart's size does not grow with the run's length."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -14,6 +15,14 @@ Points = NDArray[np.float64]
 
 _MOST_POINTS = 200
 _FEW_POINTS = 15
+_SHARES = re.compile(
+    r"(eval/)?accuracy|eval/(by/.*/)?pass@\d+|response/(truncated|tied)|\w+/\w*_fraction"
+    r"|bridge/noncanonical|rollout/staleness/\d+|idle/.+"
+)
+_NOISE = 1e-5
+"""Sums in fp32 of terms near 1 that cancel, as in GRPO's loss, stay below this."""
+_EXACT = re.compile(r"(\w+/)?lr|kl/coef|(eval/(by/.*/)?)?reward(/.+)?")
+"""Settings and scores, which are no such sums and may have any scale."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class Trace:
     trend: str
     """Polyline of the moving mean."""
     band: str
-    """Polygon round every raw value."""
+    """Polygon round every raw value, and its standard error."""
     dots: list[tuple[float, float]]
     last: float
 
@@ -70,12 +79,27 @@ class Chart:
 
 
 def draw(
-    key: str, title: str, note: str, runs: Mapping[int, Points], against: str | None = None
+    key: str,
+    title: str,
+    note: str,
+    runs: Mapping[int, Points],
+    against: str | None = None,
+    errors: Mapping[int, Sequence[float]] | None = None,
 ) -> Chart:
-    """Plot each run's points over steps, or as a path `against` another metric."""
-    everything = np.concatenate(list(runs.values()))
+    """Plot each run's points over steps, or as a path `against` another metric.
+
+    `errors` has each run's standard error at each of its points.
+    """
+    share = bool(_SHARES.fullmatch(key))
+    bounds = {}
+    for run, points in runs.items():
+        error = np.array(errors[run] if errors else 0)
+        edges = np.column_stack([points[:, 1] - error, points[:, 1] + error])
+        bounds[run] = np.column_stack([points[:, 0], edges.clip(0, 1) if share else edges])
+    everything = np.concatenate(list(bounds.values()))
     x = Axis(*_extent(everything[:, 0], 0.02), 48, Chart.WIDTH - 14, whole=against is None)
-    y = Axis(*_extent(everything[:, 1], 0.06), Chart.HEIGHT - 32, 6)
+    low, high = (0, 1) if share else _extent(everything[:, 1:], 0.06)
+    y = Axis(low, high, Chart.HEIGHT - 32, 6)
 
     def pixels(points: Iterable[Iterable[float]]) -> list[tuple[float, float]]:
         return [(x.place(across), y.place(up)) for across, up in points]
@@ -92,11 +116,17 @@ def draw(
             band, dots = "", means
         else:
             trend = np.column_stack([means[:, 0], trend[:, 1]])
-            band = polyline(_envelope(buckets))
+            band = polyline(_envelope(np.array_split(bounds[run], len(buckets))))
             dots = trend if len(points) <= _FEW_POINTS else trend[:0]
         _, last = ends(key, points[:, 1].tolist())
         traces.append(Trace(run, polyline(trend), band, pixels(dots), last))
     return Chart(key, title, note, against or "step", x, y, traces)
+
+
+def is_noise(key: str, values: Iterable[float]) -> bool:
+    """The curve would be zero throughout, but for rounding."""
+    exact = _EXACT.fullmatch(key) or _SHARES.fullmatch(key)
+    return 0 < max(map(abs, values)) < (1e-12 if exact else _NOISE)
 
 
 def ends(key: str, values: Sequence[float]) -> tuple[float, float]:
@@ -124,8 +154,11 @@ def _moving_mean(points: Points, reach: int = 2) -> Points:
     return np.array([window.mean(axis=0) for window in windows])
 
 
-def _envelope(buckets: list[Points]) -> list[tuple[float, float]]:
-    """Along the highs and back along the lows, so that a one-step spike is never averaged away."""
-    highs = [(bucket[:, 0].mean(), bucket[:, 1].max()) for bucket in buckets]
+def _envelope(buckets: list[NDArray[np.float64]]) -> list[tuple[float, float]]:
+    """Along the highs and back along the lows, so that a one-step spike is never averaged away.
+
+    A bucket is [points, 3]: x, low and high.
+    """
+    highs = [(bucket[:, 0].mean(), bucket[:, 2].max()) for bucket in buckets]
     lows = [(bucket[:, 0].mean(), bucket[:, 1].min()) for bucket in buckets]
     return highs + lows[::-1]

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from orchestrator.config.schema import REWARD_SUMMARIES
+from orchestrator.telemetry.eval_figures import by_value, pass_names, stderr_key
 from orchestrator.telemetry.report.charts import Chart, draw, ends
 from orchestrator.telemetry.report.runs import Run
 
 # A chart's (metric, title, note). One that no run has values for is left out.
 _Plot = tuple[str, str, str]
+Estimate = tuple[float | None, float | None]
+"""A figure and its standard error."""
 
 _LEARNING: list[_Plot] = [
     ("loss", "Loss", "On the training batch"),
@@ -17,8 +20,8 @@ _LEARNING: list[_Plot] = [
     ("reward/std", "Reward spread", "Standard deviation within a step"),
 ]
 _HELD_OUT: list[_Plot] = [
-    ("eval/reward", "Held-out reward", "On fixed prompts and seeds"),
     ("eval/kl", "Held-out KL", "Nats a response"),
+    ("eval/log_ratio", "Held-out log-ratio", "To the reference; no KL, at these sampling settings"),
     ("eval/length", "Held-out length", "Tokens a response"),
     ("eval/loss", "Held-out loss", "On rows that are not trained on"),
     ("eval/accuracy", "Held-out accuracy", "On rows that are not trained on"),
@@ -34,8 +37,12 @@ _POLICY: list[_Plot] = [
     ("policy/lr", "Policy learning rate", "After the schedule"),
     ("kl/coef", "KL coefficient", "Weight of the penalty"),
     ("rollout/logprob_gap", "Sampler against trainer", "Mean absolute gap in log-probs"),
-    ("rollout/staleness", "Staleness", "Steps by which samples lag the weights"),
     ("response/dropped", "Dropped samples", "Left out of training"),
+]
+_SAMPLING: list[_Plot] = [
+    ("rollout/dropped_ties", "Tied groups replaced", "By dynamic sampling"),
+    ("rollout/staleness", "Staleness", "Age of the oldest sample, in steps"),
+    ("rollout/staleness/mean", "Mean staleness", "Age of the samples, in steps"),
 ]
 _CRITIC: list[_Plot] = [
     (
@@ -64,6 +71,8 @@ _HEADLINES = {
 }
 # A step whose rewards hardly vary can explain minus thousands, and would flatten all the others.
 _FLOORS = {"critic/explained_variance": -1.0}
+_MOST_OF_A_KIND = 12
+"""Charts of ages, of logged keys, or of a column's values."""
 BRIDGE_COLUMNS = {
     "cut": "Cut to fit",
     "overflows": "Too long",
@@ -89,18 +98,44 @@ def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
     held_out_scores = [
         (f"eval/reward/{name}", f"Held-out: {name}", "Mean score, before its weight")
         for name in _names_under(runs, "eval/reward/")
+        if "/" not in name
     ]
-    if any(any(run.values("eval/dropped")) for run in runs):
-        held_out_scores.append(("eval/dropped", "Held-out samples dropped", "Not in the means"))
+    keys = _names_under(runs, "")
+    held_out = [
+        ("eval/reward", "Held-out reward", "On fixed prompts and seeds"),
+        *((f"eval/{name}", name, "Share of prompts that pass") for name in pass_names(keys)),
+        *_HELD_OUT,
+        *held_out_scores,
+        *_logged(runs, "eval/reward/"),
+        *_if_ever(runs, ("eval/dropped", "Held-out samples dropped", "Not in the means")),
+    ]
+    values = [
+        (f"eval/by/{value}/reward", value, "Held-out reward")
+        for value in by_value(keys)[0][:_MOST_OF_A_KIND]
+    ]
+    ages = sorted(int(age) for age in _names_under(runs, "rollout/staleness/") if age.isdecimal())
+    sampling = [
+        *_if_ever(runs, ("rollout/overdue", "Overdue samples", "Ended at a deadline")),
+        *_SAMPLING,
+        *(
+            (f"rollout/staleness/{age}", f"Samples of age {age}", "Share of the step's")
+            for age in ages[-_MOST_OF_A_KIND:]
+        ),
+    ]
     sections = {
         "Learning": [
             chart(runs, "reward/mean", "Reward", "Mean of the weighted sum"),
             chart(runs, "kl", "KL from the reference", "Nats a response"),
             _reward_against_kl(runs),
-            *(chart(runs, *plot) for plot in scores + failures + _LEARNING),
+            *(
+                chart(runs, *plot)
+                for plot in scores + failures + _logged(runs, "reward/") + _LEARNING
+            ),
         ],
-        "Held out": [chart(runs, *plot) for plot in _HELD_OUT + held_out_scores],
+        "Held out": [chart(runs, *plot) for plot in held_out],
+        "Held out, by value": [chart(runs, *plot) for plot in values],
         "Policy": [chart(runs, *plot) for plot in _POLICY],
+        "Sampling": [chart(runs, *plot) for plot in sampling],
         "Critic": [chart(runs, *plot) for plot in _CRITIC],
         "Optimizer": [chart(runs, *plot) for plot in _OPTIMIZER],
     }
@@ -114,7 +149,51 @@ def chart(runs: Sequence[Run], key: str, title: str, note: str) -> Chart | None:
         for number, run in enumerate(runs)
         if key in run.curves
     }
-    return draw(key, title, note, points) if points else None
+    errors = {
+        number: [run.curves.get(stderr_key(key), {}).get(step, 0) for step in run.curves[key]]
+        for number, run in enumerate(runs)
+        if number in points and key.startswith("eval/")
+    }
+    if any(key in run.noise for run in runs):
+        note += "; rounding noise is drawn as 0"
+    return draw(key, title, note, points, errors=errors) if points else None
+
+
+def idle_charts(runs: Sequence[Run]) -> list[Chart]:
+    roles = _names_under(runs, "idle/")
+    charts = (chart(runs, f"idle/{role}", f"Idle: {role}", "Share of the step") for role in roles)
+    return list(filter(None, charts))
+
+
+def value_table(run: Run) -> tuple[list[str], list[tuple[str, float, list[list[Estimate]]]]]:
+    """The figures' names, and for each value of `eval.group_by` in the latest evaluation: its
+    prompts, and each figure in the first evaluation that had the value and in the latest.
+    """
+
+    def estimates(key: str, steps: list[int]) -> list[Estimate]:
+        curve, errors = (run.curves.get(each, {}) for each in (key, stderr_key(key)))
+        return [(curve.get(step), errors.get(step)) for step in steps]
+
+    values, figures = by_value(run.curves)
+    latest, rows = max(run.curves.get("eval/length", [0])), []
+    for value in values:
+        if latest in (prompts := run.curves.get(f"eval/by/{value}/prompts", {})):
+            steps = sorted({min(prompts), latest})
+            cells = [estimates(f"eval/by/{value}/{name}", steps) for name in figures]
+            rows.append((value, prompts[latest], cells))
+    return figures, rows
+
+
+def _logged(runs: Sequence[Run], prefix: str) -> list[_Plot]:
+    names = [name for name in _names_under(runs, prefix) if name.split("/")[1:2] == ["logs"]]
+    return [
+        (prefix + name, name.replace("/logs/", ": ", 1), "Mean of what the rewarder logged")
+        for name in names[:_MOST_OF_A_KIND]
+    ]
+
+
+def _if_ever(runs: Sequence[Run], plot: _Plot) -> list[_Plot]:
+    return [plot] if any(any(run.values(plot[0])) for run in runs) else []
 
 
 def _reward_against_kl(runs: Sequence[Run]) -> Chart | None:

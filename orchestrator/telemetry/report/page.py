@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 
 from actors.errors import InputError
-from orchestrator.telemetry.report import contents
+from orchestrator.telemetry.inspection import view
+from orchestrator.telemetry.report import actions, contents
 from orchestrator.telemetry.report.runs import is_number, read_runs
 from orchestrator.telemetry.report.samples import compare_samples
 
@@ -23,7 +24,13 @@ def write_report(folders: Sequence[Path], to: Path | None = None) -> Path:
     page = (
         _environment()
         .get_template("report.html")
-        .render(runs=runs, contents=contents, compare_samples=compare_samples)
+        .render(
+            runs=runs,
+            contents=contents,
+            compare_samples=compare_samples,
+            actions=actions,
+            view=view,
+        )
     )
 
     path = to or runs[0].folder

@@ -14,6 +14,7 @@ import yaml
 
 from actors.errors import InputError
 from orchestrator.telemetry.health import Health, HealthWarning
+from orchestrator.telemetry.report.charts import is_noise
 
 Line = dict[str, Any]
 Curve = dict[int, float]
@@ -29,6 +30,8 @@ class Run:
     steps: int
     curves: dict[str, Curve]
     """Of training and of evaluation, by metric. None is empty."""
+    noise: set[str]
+    """The metrics that were only rounding noise. Their curves are zero."""
     events: list[Line]
     warnings: list[HealthWarning]
 
@@ -85,6 +88,9 @@ def _read_run(folder: Path, name: str) -> Run:
             if is_number(value):
                 curves[key][line["step"]] = value
 
+    noise = {key for key, curve in curves.items() if is_noise(key, curve.values())}
+    curves.update({key: dict.fromkeys(curves[key], 0.0) for key in noise})
+
     health = Health(config)
     warnings = [warning for line in metrics for warning in health.observe(line)]
     warnings += _kept_warnings(folder)
@@ -95,6 +101,7 @@ def _read_run(folder: Path, name: str) -> Run:
         config=config,
         steps=metrics[-1]["step"] if metrics else 0,
         curves={key: dict(sorted(curve.items())) for key, curve in curves.items()},
+        noise=noise,
         events=_read(folder / "events.jsonl"),
         warnings=sorted(warnings, key=lambda warning: warning.step),
     )

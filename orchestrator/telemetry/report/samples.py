@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.telemetry.report.runs import Line, is_number, parse_lines
+from orchestrator.telemetry.text import shorten
 
 _SHOWN = 6
 _READ_BYTES = 8 << 20
@@ -61,15 +62,8 @@ def _sample(line: Line) -> LoggedSample:
         prompt = "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
     return LoggedSample(
         step=line["step"],
-        prompt=_shorten(prompt, _PROMPT_CHARACTERS),
-        response=_shorten(line.get("response") or "", _RESPONSE_CHARACTERS),
+        prompt=shorten(prompt, _PROMPT_CHARACTERS),
+        response=shorten(line.get("response") or "", _RESPONSE_CHARACTERS),
         reward=line["reward"] if is_number(line.get("reward")) else None,
         rewards=line.get("rewards") or {},
     )
-
-
-def _shorten(text: str, limit: int) -> str:
-    """Keep both ends: a prompt's question and a response's answer come last."""
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]} [{len(text) - limit:,} characters left out] {text[-limit // 2 :]}"

@@ -1,0 +1,135 @@
+"""What is stored of a sample that trained. Its size has a bound, however long the sample is."""
+
+import math
+from collections.abc import Sequence
+from typing import TypedDict
+
+import numpy as np
+
+from actors.bridge.messages import as_text
+from actors.types.score import as_number
+from actors.types.trajectory import Trajectory
+from actors.types.transcript import Floats, Message
+from orchestrator.config.schema import TrainConfig
+from orchestrator.telemetry.text import logs_of, reason_of, shorten
+
+MOST_ACTIONS = 1024
+_MOST_MESSAGES = 8
+_MESSAGE_CHARACTERS = 2000
+_MOST_LOGS = 32
+
+
+class Actions(TypedDict):
+    """Columns, each [stored actions]. One that the run has no role for is absent from `numbers`."""
+
+    position: list[int]
+    id: list[int]
+    text: list[str]
+    version: list[int]
+    numbers: dict[str, list[float | None]]
+
+
+class Turn(TypedDict):
+    observed: list[Message]
+    """What the policy read since its last turn."""
+    actions: Actions
+    reward: float
+
+
+class Scored(TypedDict):
+    score: float | None
+    """As the rewarder gave it, before `normalize` and `clip`."""
+    weight: float
+    reason: str | None
+    logs: dict[str, float]
+
+
+class Inspected(TypedDict):
+    row: str
+    finish: str
+    reward: float
+    group_rewards: list[float]
+    """Of all the prompt's samples that trained, this one included."""
+    scores: dict[str, Scored]
+    turns: list[Turn]
+
+
+def inspected(trained: Sequence[Trajectory], config: TrainConfig) -> list[Inspected]:
+    """`run.inspected_samples` of them, evenly from the highest reward to the lowest."""
+    ranked = sorted(trained, key=lambda each: -each.reward)
+    places = np.linspace(0, len(ranked) - 1, min(config.run.inspected_samples, len(ranked)))
+    return [_sample(ranked[round(place)], ranked, config) for place in places]
+
+
+def _sample(sample: Trajectory, batch: Sequence[Trajectory], config: TrainConfig) -> Inspected:
+    return Inspected(
+        row=sample.transcript.row.name,
+        finish=sample.transcript.finish,
+        reward=sample.reward,
+        group_rewards=[each.reward for each in batch if each.key[:2] == sample.key[:2]],
+        scores={
+            name: Scored(
+                score=as_number(score.value),
+                weight=config.rewards[name].weight,
+                reason=reason_of(score),
+                logs=dict(list(logs_of(score).items())[:_MOST_LOGS]),
+            )
+            for name, score in sample.scores.items()
+        },
+        turns=_turns(sample),
+    )
+
+
+def _turns(sample: Trajectory) -> list[Turn]:
+    """A response to a prompt is an episode of one turn."""
+    observed, count = _observed(sample.transcript.messages[:-1]), len(sample.logprobs)
+    return [Turn(observed=observed, actions=_actions(sample, range(count)), reward=sample.reward)]
+
+
+def _observed(messages: Sequence[Message]) -> list[Message]:
+    if (spare := len(messages) - _MOST_MESSAGES) > 0:
+        gap = Message(role="...", content=f"[{spare} messages left out]")
+        messages = [messages[0], gap, *messages[spare + 1 :]]
+    return [
+        Message(role=each["role"], content=shorten(as_text(each), _MESSAGE_CHARACTERS))
+        for each in messages
+    ]
+
+
+def _actions(sample: Trajectory, span: range, most: int = MOST_ACTIONS) -> Actions:
+    """Of too many, the first and the last: credit gathers at the end."""
+    kept = list(span) if len(span) <= most else [*span[: most // 2], *span[-most // 2 :]]
+    transcript = sample.transcript
+    sampled, edges = transcript.sampled, [0, *transcript.ends.tolist()]
+    return Actions(
+        position=kept,
+        id=transcript.action_ids[kept].tolist(),
+        text=[sampled[edges[i] : edges[i + 1]].decode(errors="backslashreplace") for i in kept],
+        version=sample.versions[kept].tolist(),
+        numbers={
+            name: [float(f"{x:.6g}") if math.isfinite(x) else None for x in column[kept].tolist()]
+            for name, column in _columns(sample).items()
+            if column is not None
+        },
+    )
+
+
+def _columns(sample: Trajectory) -> dict[str, Floats | None]:
+    """Each is [actions], in the order in which one leads to the next."""
+    reference = kl = None
+    if sample.reference:
+        # In another vocabulary, only a whole span has a log-prob, and its last action shows it.
+        spans, count = sample.reference.spans, len(sample.logprobs)
+        reference = np.bincount(spans.reads, sample.reference.logprobs, count).astype(np.float32)
+        reference[np.bincount(spans.reads, minlength=count) == 0] = np.nan
+        own = sample.logprobs if sample.old_logprobs is None else sample.old_logprobs
+        kl = sample.log_ratios(own)
+    return {
+        "sampler": sample.logprobs,
+        "trainer": sample.old_logprobs,
+        "reference": reference,
+        "KL": kl,
+        "reward": sample.token_rewards,
+        "value": sample.values,
+        "advantage": sample.advantages,
+    }

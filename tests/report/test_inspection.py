@@ -1,6 +1,7 @@
 """`parley inspect`, and the same view in the report."""
 
 import io
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -66,8 +67,8 @@ def test_both_views_give_each_actions_numbers_and_keep_text_as_text(tmp_path):
     rows = [
         "# action version sampler trainer reference KL reward value advantage",
         r'0 "a\n" 0 -1.000 -1.500 -2.500 1.000 0.000 0.100 2.000',
-        r'1 "\xc3" 0 -2.000 -2.000 0.000 0.000 0.200 1.000',
-        r'2 "\xa9" 0 -3.000 -3.000 -7.000 2.000 -0.200 0.300 -1.000',
+        "1 <id 1> 0 -2.000 -2.000 0.000 0.000 0.200 1.000",
+        '2 "é" 0 -3.000 -3.000 -7.000 2.000 -0.200 0.300 -1.000',
         "3 <id 3> 0 -4.000 -4.000 -1.000 -3.000 0.500 0.400 0.000",
     ]
     spelled = r"<b>[red]\x1b[2J"
@@ -132,12 +133,9 @@ def test_a_real_steps_actions_spell_its_responses_and_add_up_to_its_kl(tmp_path)
     assert {version for turn in turns for version in turn["version"]} == {1}
     kl = np.mean([sum(turn["numbers"]["KL"]) for turn in turns])
     assert kl == pytest.approx(run.column("kl")[1], abs=1e-4)
-
-    def plain(text):
-        return [letter for letter in text if "a" <= letter <= "z"]
-
-    whole = [plain("".join(t for t in turn["text"] if "\\x" not in t)) for turn in turns]
-    assert sorted(whole) == sorted(plain(text) for at, _, text in run.responses() if at == 2)
+    spelled = (re.sub(r"(\\x[89a-f][0-9a-f])+", "", "".join(turn["text"])) for turn in turns)
+    logged = (text.replace("\ufffd", "") for at, _, text in run.responses() if at == 2)
+    assert sorted(spelled) == sorted(logged)
     lines = parley("inspect", run.dir, "--step", 1, "--sample", 4).stdout.splitlines()
     lowest = min(line["reward"] for line in run.lines("samples") if line["step"] == 1)
     assert lines[0].startswith("Step 1, sample 4 of 4: prompts.jsonl row")

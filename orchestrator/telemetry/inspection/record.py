@@ -1,7 +1,9 @@
 """What is stored of a sample that trained. Its size has a bound, however long the sample is."""
 
+import codecs
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TypedDict
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy as np
 from actors.bridge.messages import as_text
 from actors.types.score import as_number
 from actors.types.trajectory import Trajectory
-from actors.types.transcript import Floats, Message
+from actors.types.transcript import Floats, Message, Transcript
 from orchestrator.config.schema import TrainConfig
 from orchestrator.telemetry.text import logs_of, reason_of, shorten
 
@@ -99,12 +101,11 @@ def _observed(messages: Sequence[Message]) -> list[Message]:
 def _actions(sample: Trajectory, span: range, most: int = MOST_ACTIONS) -> Actions:
     """Of too many, the first and the last: credit gathers at the end."""
     kept = list(span) if len(span) <= most else [*span[: most // 2], *span[-most // 2 :]]
-    transcript = sample.transcript
-    sampled, edges = transcript.sampled, [0, *transcript.ends.tolist()]
+    transcript, texts = sample.transcript, _texts(sample.transcript)
     return Actions(
         position=kept,
         id=transcript.action_ids[kept].tolist(),
-        text=[sampled[edges[i] : edges[i + 1]].decode(errors="backslashreplace") for i in kept],
+        text=[texts[position] for position in kept],
         version=sample.versions[kept].tolist(),
         numbers={
             name: [float(f"{x:.6g}") if math.isfinite(x) else None for x in column[kept].tolist()]
@@ -112,6 +113,13 @@ def _actions(sample: Trajectory, span: range, most: int = MOST_ACTIONS) -> Actio
             if column is not None
         },
     )
+
+
+def _texts(transcript: Transcript) -> list[str]:
+    """[actions] A character whose bytes take several actions belongs to the last of them."""
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    sampled, edges = transcript.sampled, [0, *transcript.ends.tolist()]
+    return [decoder.decode(sampled[a:b], final=b == len(sampled)) for a, b in pairwise(edges)]
 
 
 def _columns(sample: Trajectory) -> dict[str, Floats | None]:

@@ -21,7 +21,7 @@ _LEARNING: list[_Plot] = [
 ]
 _HELD_OUT: list[_Plot] = [
     ("eval/kl", "Held-out KL", "Nats a response"),
-    ("eval/log_ratio", "Held-out log-ratio", "To the reference; no KL, at these sampling settings"),
+    ("eval/log_ratio", "Held-out log-ratio", "Not a KL, at these sampling settings"),
     ("eval/length", "Held-out length", "Tokens a response"),
     ("eval/loss", "Held-out loss", "On rows that are not trained on"),
     ("eval/accuracy", "Held-out accuracy", "On rows that are not trained on"),

@@ -164,6 +164,8 @@ class TrainConfig(JobConfig, RewardsConfig):
         for name in sorted(self.eval.pass_scores.keys() - self.rewards.keys()):
             known = ", ".join(self.rewards)
             yield f"eval.pass_scores.{name}: there is no such rewarder. Use one of {known}"
+        if (self.eval.temperature or 0) > 2 * self.rollout.temperature:  # vLLM takes their ratio.
+            yield "eval.temperature: it may be at most twice rollout.temperature. Lower it"
         if (self.policy.gpus == 0) != (self.rollout.gpus == 0):
             yield "rollout.gpus: weights cannot travel between a CPU and a GPU. Match policy.gpus"
         if self.reference.share_policy and not self.policy.lora:

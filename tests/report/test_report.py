@@ -77,7 +77,7 @@ def test_rounding_noise_is_drawn_flat_and_a_small_learning_rate_is_not(tmp_path)
 
 
 def test_running_ahead_is_charted(tmp_path):
-    keys = {f"rollout/{name}" for name in ("staleness", "dropped_ties", "overdue")}
+    keys = {f"rollout/{name}" for name in ("staleness", "dropped_ties")}
     keys |= {"rollout/staleness/mean", "rollout/staleness/0", "idle/rewards.tests"}
     page = report(write_run(tmp_path / "a", metrics=[{"step": 1, **dict.fromkeys(keys, 1)}]))
     assert charts(page) == keys

@@ -115,7 +115,6 @@ def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
     ]
     ages = sorted(int(age) for age in _names_under(runs, "rollout/staleness/") if age.isdecimal())
     sampling = [
-        *_if_ever(runs, ("rollout/overdue", "Overdue samples", "Ended at a deadline")),
         *_SAMPLING,
         *(
             (f"rollout/staleness/{age}", f"Samples of age {age}", "Share of the step's")

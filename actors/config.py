@@ -21,6 +21,8 @@ _VLLM_OWNED = {
     *("distributed_executor_backend", "weight_transfer_config", "enable_sleep_mode"),
     *("max_num_batched_tokens", "speculative_config"),
 }
+CLIPS = ("clip", "clip_high", "dual_clip")
+"""The settings that are arguments of the loss function."""
 
 
 def _dotted(settings: dict[str, Any]) -> Iterator[str]:
@@ -267,12 +269,17 @@ class RolloutConfig(WorkersConfig):
 class LossConfig(Section):
     """The part of the algorithm that the trainers compute."""
 
-    clip: float = bounded(0.2, above=0)
-    """The probability ratio is clipped to [1 - clip, 1 + clip_high]."""
+    loss: str = local_file("ppo")
+    """The policy's loss: `ppo`, `gspo`, `cispo`, or your own as `file.py:name`."""
+    loss_args: dict[str, Any] = field(default_factory=dict)
+    """Further keyword arguments for a loss of your own."""
+    clip: float | None = bounded(None, above=0)
+    """The probability ratio is clipped to [1 - clip, 1 + clip_high].
+    Null: 0.2 in `ppo`, 0.0003 in `gspo`, and no floor in `cispo`."""
     clip_high: float | None = bounded(None, above=0)
-    """Upper clipping range. Null: `clip`."""
+    """Upper clipping range. Null: `clip`, or 0.0004 in `gspo` if that is null too; 4 in `cispo`."""
     dual_clip: float | None = bounded(None, above=1)
-    """Bound on the ratio where the advantage is negative. Null: none."""
+    """In `ppo`: bound on the ratio where the advantage is negative. Null: none."""
     value_clip: float | None = bounded(0.2, above=0)
     """How far a value may move from its old one within a step. Null: no clipping."""
     entropy_coef: float = bounded(0.0, at_least=0)
@@ -281,3 +288,26 @@ class LossConfig(Section):
     """`k1` puts the KL penalty into the reward; `k2` and `k3` put it into the loss."""
     max_importance_weight: float = bounded(2.0, at_least=1)
     """Cap on a token's weight, trainer's probability over sampler's, where the two may differ."""
+    importance_band: list[float] | None = None
+    """`[low, high]`, in place of that cap: a token whose weight is outside it is masked."""
+
+    @property
+    def has_own_loss(self) -> bool:
+        return ":" in self.loss
+
+    @property
+    def loss_arguments(self) -> dict[str, Any]:
+        """What the loss function is called with. It has its own defaults for the rest."""
+        clips = {key: getattr(self, key) for key in CLIPS if getattr(self, key) is not None}
+        return clips | self.loss_args
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        for key in sorted(self.loss_args.keys() & CLIPS):
+            yield f"loss_args.{key}: this is a setting of its own. Move it up beside `loss`"
+        if (band := self.importance_band) is None:
+            return
+        if len(band) != 2 or not 0 <= band[0] < 1 < band[1]:
+            yield f"importance_band: needs [low, high] with 0 <= low < 1 < high, not {band}"
+        if self.max_importance_weight != LossConfig.max_importance_weight:
+            yield "max_importance_weight: importance_band takes its place. Remove one of the two"

@@ -2,12 +2,16 @@
 
 from actors.errors import InputError, ParleyError, RunError
 from actors.rewards import Rewarder, RewarderConfig, Score
+from actors.training.loss_input import LossInput
 from actors.types.transcript import Row, Transcript
+from orchestrator.algorithm.advantages.own import AdvantageInput
 from orchestrator.jobs import Client, RoleStatus, Status, Submission
 
 __all__ = [
+    "AdvantageInput",
     "Client",
     "InputError",
+    "LossInput",
     "ParleyError",
     "Rewarder",
     "RewarderConfig",

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from actors.training.loss_input import LossInput
 from actors.types.spans import Spans
 from actors.types.trajectory import Key, ReferenceLogprobs, Trajectory
 from actors.types.transcript import Row, Transcript
@@ -24,4 +25,18 @@ def trajectory(transcript=1, *, step=1, group=0, logprobs=None, reference=None, 
         np.full(actions, step - 1, np.int32),
         reference=reference,
         **{k: np.array(v, np.float32) if isinstance(v, list) else v for k, v in fields.items()},
+    )
+
+
+def response(logprobs, old_logprobs, advantages):
+    """What a policy loss is given, from tensors."""
+    return LossInput(
+        logprobs=logprobs,
+        entropy=0 * logprobs,
+        old_logprobs=old_logprobs,
+        sampler_logprobs=old_logprobs,
+        reference_logprobs=None,
+        advantages=advantages,
+        reward=0.0,
+        row=Row("p"),
     )

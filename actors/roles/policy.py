@@ -1,6 +1,7 @@
 """The policy: it trains on the ids that it sampled, and streams its weights to the engines."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -8,12 +9,14 @@ from actors.bridge import Floats, PolicyCodec, ReferenceCodec, Transcript, Vocab
 from actors.config import LossConfig, PolicyConfig, RolloutConfig
 from actors.models.loading import load_language_model
 from actors.models.placement import resolve_dtype
-from actors.models.ragged import flat, spread
 from actors.models.rounding import rounded_otherwise
 from actors.rendezvous import World
+from actors.roles.own_loss import OwnLoss
 from actors.roles.reference import reference_logprobs
-from actors.training import losses
 from actors.training.engine import weights_dtype
+from actors.training.loss_input import PolicyLoss
+from actors.training.objective import objective
+from actors.training.policy_losses import BUILT_IN
 from actors.training.trainer import Trainer
 from actors.types.batches import Update, Weighted
 from actors.types.trajectory import Dropped, ReferenceLogprobs, Trajectory
@@ -32,7 +35,8 @@ class Policy(Trainer):
         vocabulary = Vocabulary.load("policy", config)
         self.codec = PolicyCodec(vocabulary, config, rollout)
         self._reference_codec = ReferenceCodec(vocabulary, config, vocabulary.fingerprint)
-        self._loss = loss
+        self._loss_config = loss
+        self._loss = loss_function(loss)
         model = load_language_model(
             "policy",
             config,
@@ -67,34 +71,20 @@ class Policy(Trainer):
         self, batch: Sequence[Weighted[Trajectory]], lr_scale: float, kl_coef: float, exact: bool
     ) -> Update:
         """Unless the sampler was `exact`ly this policy, importance weights correct for it."""
-        config = self._loss
 
         def loss(indices: list[int], output: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-            logprobs, entropy = output
-            examples = [batch[index].example for index in indices]
-            lengths = [len(example.advantages) for example in examples]
-            weights = spread([batch[index].weight for index in indices], lengths, logprobs)
-            advantages = flat((example.advantages for example in examples), logprobs)
-            old = logprobs.detach()
-            if examples[0].old_logprobs is not None:
-                old = flat((example.old_logprobs for example in examples), logprobs)
-
-            terms, clipped = losses.policy_loss(logprobs, old, advantages, config)
-            references = [each.reference.logprobs for each in examples if each.reference]
-            if references and config.kl_estimator != "k1":  # k1 is in the advantages already.
-                reference = flat(references, logprobs)
-                terms = terms + kl_coef * losses.kl_loss(logprobs, reference, config.kl_estimator)
-            if not exact:
-                sampler = flat((example.logprobs for example in examples), logprobs)
-                cap = config.max_importance_weight
-                terms = terms * losses.importance_weights(old, sampler, cap)
-            if config.entropy_coef:
-                terms = terms - config.entropy_coef * entropy
-            return {
-                "loss": (weights * terms).sum(),
-                "entropy": (weights * entropy).sum(),
-                "clip_fraction": (weights * clipped).sum(),
-            }
+            own = [batch[index] for index in indices]
+            return objective(self._loss, self._loss_config, own, output, kl_coef, exact)
 
         sequences = [[self.codec.encode(item.example.transcript)] for item in batch]
-        return self.optimize(sequences, loss, lr_scale, entropy_grad=config.entropy_coef > 0)
+        if isinstance(self._loss, OwnLoss):
+            with self._loss.failing_together():
+                return self.optimize(sequences, loss, lr_scale, entropy_grad=True)
+        bonus = self._loss_config.entropy_coef > 0
+        return self.optimize(sequences, loss, lr_scale, entropy_grad=bonus)
+
+
+def loss_function(config: LossConfig) -> PolicyLoss:
+    if config.has_own_loss:
+        return OwnLoss(config)
+    return partial(BUILT_IN[config.loss].loss, **config.loss_arguments)

@@ -15,6 +15,8 @@ def token_rewards(trajectory: Trajectory, kl_coef: float) -> Floats:
     rewards = trajectory.log_ratios(trajectory.logprobs if old is None else old)
     rewards *= np.float32(-kl_coef)
     rewards[-1] += trajectory.reward
+    if len(trajectory.token_rewards):  # The overlong penalty is there already.
+        rewards += trajectory.token_rewards
     return rewards
 
 

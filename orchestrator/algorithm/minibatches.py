@@ -6,6 +6,7 @@ import numpy as np
 
 from actors.types.trajectory import Trajectory
 from orchestrator.algorithm import seeds
+from orchestrator.algorithm.lengths import action_counts, max_actions
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.schema import TrainConfig
 
@@ -15,18 +16,32 @@ Minibatch = Mapping[int, float]
 
 def of_step(batch: Sequence[Trajectory], config: TrainConfig, step: int) -> list[Minibatch]:
     random = seeds.generator(config.run.seed, seeds.Purpose.MINIBATCHES, step)
-    return list(split([len(each.logprobs) for each in batch], config.algorithm, random))
+    return list(split(action_counts(batch), config.algorithm, random, max_actions(config)))
 
 
 def split(
-    lengths: Sequence[int], config: AlgorithmConfig, random: np.random.Generator
+    lengths: Sequence[int], config: AlgorithmConfig, random: np.random.Generator, constant: int = 1
 ) -> Iterator[Minibatch]:
-    """Each minibatch of each epoch."""
+    """Each minibatch of each epoch. The `constant` average counts that length for every sample."""
     for _ in range(config.epochs):
         order = random.permutation(len(lengths))
         for part in np.array_split(order, min(config.minibatches, len(lengths))):
             indices = sorted(part.tolist())  # Samples of one prompt stay side by side.
-            if config.loss_average == "token":
+            if config.average == "token":
                 yield dict.fromkeys(indices, 1 / sum(lengths[index] for index in indices))
-            else:
+            elif config.average == "sequence":
                 yield {index: 1 / (lengths[index] * len(indices)) for index in indices}
+            else:
+                yield dict.fromkeys(indices, 1 / (constant * len(indices)))
+
+
+def as_means(
+    metrics: Mapping[str, float], batch: Sequence[Trajectory], minibatches: Sequence[Minibatch]
+) -> dict[str, float]:
+    """The constant average's weights add up to less than 1. The loss keeps that scale, but an
+    entropy or a share would then rise and fall with the responses' length.
+    """
+    counts = action_counts(batch)
+    total = sum(weight * counts[index] for each in minibatches for index, weight in each.items())
+    kept = ("loss", "grad_norm", "skipped_updates")
+    return {k: v if k in kept else v * len(minibatches) / total for k, v in metrics.items()}

@@ -35,8 +35,8 @@ def deviation(numbers: Floats, ddof: int = 0) -> float:
 
 
 def tied(batch: Sequence[Trajectory]) -> bool:
-    """Whether all have one reward. Their returns then differ by the KL penalty alone, and
-    dividing those by their deviation would make it full-sized, whatever `kl_coef` is.
+    """Whether all have one reward. Their returns then differ by the KL and overlong penalties
+    alone, and dividing by their deviation would make those full-sized, whatever their weights.
     """
     return all(math.isclose(each.reward, batch[0].reward, abs_tol=1e-9) for each in batch)
 

@@ -3,10 +3,13 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from statistics import fmean, pstdev
 from typing import Any, Self
+
+import numpy as np
 
 from actors.errors import RunError
 from actors.rewards import Fallback, RewarderConfig, Score
@@ -14,6 +17,7 @@ from actors.rewards.columns import column
 from actors.rewards.rewarder import scoring_error
 from actors.types.trajectory import Dropped, Trajectory
 from actors.types.transcript import Row, Transcript
+from orchestrator.algorithm.lengths import overlong_penalties
 from orchestrator.config.schema import TrainConfig
 
 
@@ -50,16 +54,24 @@ class Moments:
 
 class RewardMix:
     def __init__(
-        self, configs: Mapping[str, RewarderConfig], unfinished_penalty: float = 0.0
+        self,
+        configs: Mapping[str, RewarderConfig],
+        unfinished_penalty: float = 0.0,
+        overlong_penalties: Callable[[Sequence[Trajectory]], list[float]] | None = None,
     ) -> None:
         """`unfinished_penalty` is subtracted from the reward of a response that hit the cap."""
         self.configs = dict(configs)
         self.unfinished_penalty = unfinished_penalty
+        self.overlong_penalties = overlong_penalties
         self.moments = {name: Moments() for name, config in configs.items() if config.normalize}
 
     @classmethod
     def of(cls, config: TrainConfig) -> Self:
-        return cls(config.rewards, config.algorithm.unfinished_penalty)
+        algorithm = config.algorithm
+        overlong = (
+            partial(overlong_penalties, config=config) if algorithm.overlong_penalty else None
+        )
+        return cls(config.rewards, algorithm.unfinished_penalty, overlong)
 
     def applies(self, name: str, row: Row) -> bool:
         """Whether the row passes this rewarder's `where`."""
@@ -110,13 +122,16 @@ class RewardMix:
         """`combine`, with each trajectory given its reward or its drops."""
         scores = {name: [each.scores[name] for each in batch] for name in self.configs}
         rewards = self.combine([each.transcript for each in batch], scores)
-        return [
+        batch = [
             replace(each, reward=total or 0.0, dropped=each.dropped + dropped)
             for each, total, dropped in zip(batch, rewards.total, rewards.dropped, strict=True)
-        ], rewards
+        ]
+        if self.overlong_penalties:
+            return _penalized(batch, rewards, self.overlong_penalties(batch))
+        return batch, rewards
 
     def without_statistics(self) -> "RewardMix":
-        """On one scale for the whole run, so that evaluations can be compared."""
+        """For evaluations: on one scale for the whole run, and without the overlong penalty."""
         raw = {
             name: replace(config, normalize=False, clip=None) if config.normalize else config
             for name, config in self.configs.items()
@@ -154,6 +169,22 @@ class RewardMix:
         return total - (self.unfinished_penalty if transcript.finish == "length" else 0.0)
 
 
+def _penalized(
+    batch: Sequence[Trajectory], rewards: Rewards, penalties: Sequence[float]
+) -> tuple[list[Trajectory], Rewards]:
+    """Like the KL penalty, these join the token rewards and not `reward`, so that a group whose
+    answers are all wrong still ties. The totals and the metrics include them.
+    """
+    shaped, total = [], []
+    for each, reward, penalty in zip(batch, rewards.total, penalties, strict=True):
+        token_rewards = np.zeros_like(each.logprobs)
+        token_rewards[-1] = -penalty
+        shaped.append(replace(each, token_rewards=token_rewards))
+        total.append(None if reward is None else reward - penalty)
+    metrics = rewards.metrics | _summary(total) | {"response/overlong_penalty": fmean(penalties)}
+    return shaped, replace(rewards, total=total, metrics=metrics)
+
+
 def _text(value: Any) -> str:
     """Filters compare text, because a CSV file's 1 is "1" and a config's is not."""
     return value if isinstance(value, str) else json.dumps(value, default=str)
@@ -175,11 +206,15 @@ def _values(scores: Sequence[Score]) -> list[float]:
     return [score.value for score in scores if score.value is not None]
 
 
-def _metrics(total: list[float | None], scores: Mapping[str, list[Score]]) -> dict[str, float]:
+def _summary(total: Sequence[float | None]) -> dict[str, float]:
     """A mean of nothing is left out, never reported as zero."""
     kept = [reward for reward in total if reward is not None]
     metrics = {"reward/mean": fmean(kept), "reward/std": pstdev(kept)} if kept else {}
-    metrics["reward/dropped"] = len(total) - len(kept)
+    return metrics | {"reward/dropped": len(total) - len(kept)}
+
+
+def _metrics(total: list[float | None], scores: Mapping[str, list[Score]]) -> dict[str, float]:
+    metrics = _summary(total)
     metrics["reward/unscored"] = sum(
         all(score.value is None and score.error is None for score in sample)
         for sample in zip(*scores.values(), strict=True)

@@ -19,6 +19,7 @@ from actors.rewards import Rewarder, rewarder_class
 from actors.rewards.kinds.model import ModelRewarder
 from actors.types.transcript import Row
 from orchestrator.algorithm.rewards import RewardMix
+from orchestrator.check.algorithm import check_algorithm
 from orchestrator.check.preflight import USUAL_PROMPT_LIMIT, Preflight
 from orchestrator.check.prompts import check_prompts, check_template_args
 from orchestrator.cluster.connect import embeds
@@ -58,6 +59,7 @@ def check_ppo(preflight: Preflight, config: TrainConfig) -> None:
         if rows and any(rewarder.where for rewarder in config.rewards.values()):
             _check_filters(preflight, f"data.{key}", rows, RewardMix(config.rewards))
     _check_contexts(preflight, config, codecs)
+    check_algorithm(preflight, config)
     wanted = config.rollout.engine == "vllm" or config.rollout.tensor_parallel > 1
     if wanted and not may_have_vllm:
         preflight.add_problems(

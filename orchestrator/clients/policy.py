@@ -8,7 +8,7 @@ from actors.config import LossConfig, PolicyConfig, RolloutConfig
 from actors.rendezvous import World
 from actors.types.trajectory import Dropped, ReferenceLogprobs, Trajectory
 from actors.types.transcript import Floats
-from orchestrator.algorithm.minibatches import Minibatch
+from orchestrator.algorithm.minibatches import Minibatch, as_means
 from orchestrator.algorithm.schedule import lr_scale
 from orchestrator.clients.trainer import Trained, TrajectoryTrainerClient
 from orchestrator.cluster.fleet import Fleet
@@ -79,7 +79,7 @@ class PolicyClient(TrajectoryTrainerClient["Policy"]):
                 lambda policy, own: policy.update(own, scale, kl_coef, exact), batch, minibatches
             )
         old = [each.old_logprobs for each in batch if each.old_logprobs is not None]
-        trained = replace(trained, outputs=old or trained.outputs)
+        trained = Trained(as_means(trained.metrics, batch, minibatches), old or trained.outputs)
         return trained.named("policy/", lr=scale * self._config.lr)
 
     async def _logprobs(self, batch: Sequence[Trajectory]) -> list[Floats]:

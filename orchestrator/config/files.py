@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from actors.config import LossConfig
 from actors.rewards import RewarderConfig
 from actors.rewards.rules.builtin import RULES
 from actors.settings import Section
@@ -22,13 +23,18 @@ def rewrite_files(
     """
     for setting in fields(section):
         value = getattr(section, setting.name)
-        # The rule `math` is no path, even beside a folder of that name.
-        built_in = isinstance(section, RewarderConfig) and isinstance(value, str) and value in RULES
-        if setting.metadata.get("local_file") and not built_in:
+        if setting.metadata.get("local_file") and not _is_built_in(section, value):
             setattr(section, setting.name, _rewritten(value, rewrite, folders))
         for inner in value.values() if isinstance(value, dict) else [value]:
             if isinstance(inner, Section):
                 rewrite_files(inner, rewrite, folders)
+
+
+def _is_built_in(section: Section, value: Any) -> bool:
+    """The rule `math` and the loss `ppo` are no paths, even beside folders of those names."""
+    if isinstance(section, LossConfig):
+        return ":" not in value
+    return isinstance(section, RewarderConfig) and isinstance(value, str) and value in RULES
 
 
 def _rewritten(value: Any, rewrite: Callable[[str], str], folders: Sequence[Path]) -> Any:

@@ -14,6 +14,7 @@ from actors.config import LoraConfig, ModelConfig, TrainerConfig, WorkersConfig
 from actors.rewards import RewarderConfig, kinds, rewarder_class
 from actors.rewards.endpoint import EndpointConfig
 from actors.settings import REQUIRED, Section
+from orchestrator.config.algorithm import OverlongPenalty
 from orchestrator.config.data import SourcesConfig
 from orchestrator.config.schema import STAGES, JobConfig, TrainConfig
 from orchestrator.config.typed import section_class
@@ -31,7 +32,8 @@ parley train sentiment run.steps=10 policy.lora.rank=8 'rollout.stop=["."]'
 - A text setting is the text as typed, also `007`, `12:30` or `no`. In an override it needs only the
   shell's quotes: `'data.prompt_template=Q: {{ question }}'`. Double quotes inside those give `\\n`.
 - In a free-form mapping such as `template_args`, quote text that looks like a number or `false`.
-- A data file, rule, template or rubric is looked for in the current folder, then beside the config.
+- A data file, Python file, template or rubric is looked for in the current folder, then beside
+  the config.
 - `${run.seed}` stands for another setting, and `\\${` is a plain `${`.
 - `${oc.env:NAME}` reads the environment. Text from there stays an expression in the run's
   `config.yaml`.
@@ -47,6 +49,7 @@ _SHARED: dict[type[Section], str] = {
     ModelConfig: "Model settings",
     TrainerConfig: "Trainer settings",
     LoraConfig: "LoRA settings",
+    OverlongPenalty: "Overlong penalty settings",
     SourcesConfig: "Source settings",
     RewarderConfig: "Rewarder settings",
     EndpointConfig: "Server settings",

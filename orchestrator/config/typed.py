@@ -175,7 +175,8 @@ def _advice(hint: Any, given: Any) -> str:
 def _choices(hint: Any) -> list[str]:
     if isinstance(hint, EnumType):
         return list(hint.__members__)
-    return list(map(str, get_args(hint))) if get_origin(hint) is Literal else []
+    literal = options(hint)[0]
+    return list(map(str, get_args(literal))) if get_origin(literal) is Literal else []
 
 
 def _describe(hint: Any) -> str:

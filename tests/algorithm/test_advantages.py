@@ -149,6 +149,16 @@ def test_the_critics_targets_come_from_the_advantages_before_whitening():
     assert_close([found.advantages, found.returns], [[1, -1], [4, 4]])
 
 
+@pytest.mark.parametrize(
+    ("critic_lam", "targets"), [(None, [3.25, 4.5, 4]), (1.0, [4, 4, 4]), (0.0, [2, 5, 4])]
+)
+def test_the_critics_lambda_moves_its_targets_and_not_the_advantages(critic_lam, targets):
+    # The surprises are 1, 3 and -1.
+    config = AlgorithmConfig(lam=0.5, critic_lam=critic_lam, whiten=False)
+    (found,) = with_advantages([trajectory(3, reward=4, values=[1, 2, 5])], 0, config)
+    assert_close([found.advantages, found.returns], [[2.25, 2.5, -1], targets])
+
+
 def test_whitening_is_over_all_tokens_and_not_each_response():
     unit = 1 / math.sqrt(5)
     assert_close(whitened([floats(1), floats(3, 5, 7)]), [[-3 * unit], [-unit, unit, 3 * unit]])

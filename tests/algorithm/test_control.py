@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from actors.config import TrainerConfig
+from actors.config import RolloutConfig, TrainerConfig
 from orchestrator.algorithm import kl, seeds
-from orchestrator.algorithm.minibatches import split
+from orchestrator.algorithm.minibatches import of_step, split
 from orchestrator.algorithm.schedule import lr_scale
 from orchestrator.config.algorithm import AlgorithmConfig
+from orchestrator.config.schema import TrainConfig
 from tests.trajectories import trajectory
 
 
@@ -63,6 +64,18 @@ def test_token_averaging_counts_tokens_alike_and_sequence_averaging_responses():
     assert dealt([1, 9], loss_average="sequence") == [{0: 1 / 2, 1: 1 / 18}]
 
 
+def test_gspo_averages_over_responses_unless_told_otherwise():
+    assert dealt([1, 9], loss="gspo") == [{0: 1 / 2, 1: 1 / 18}]
+    assert dealt([1, 9], loss="gspo", loss_average="token") == [{0: 1 / 10, 1: 1 / 10}]
+
+
+def test_the_constant_average_divides_by_the_limit_whatever_the_lengths():
+    algorithm = AlgorithmConfig(loss_average="constant")
+    config = TrainConfig(algorithm=algorithm, rollout=RolloutConfig(max_new_tokens=20))
+    for lengths in ([1, 9], [20, 20]):
+        assert of_step(list(map(trajectory, lengths)), config, 1) == [{0: 1 / 40, 1: 1 / 40}]
+
+
 @pytest.mark.parametrize("average", ["token", "sequence"])
 def test_each_epoch_uses_each_sample_once_and_each_minibatch_is_a_mean(average):
     lengths = list(range(1, 11))
@@ -93,6 +106,17 @@ def test_randomness_depends_on_seed_purpose_and_step_and_nothing_else():
         ("gamma", {"advantage": "rloo", "gamma": 0.9}),
         ("scale_by_std", {"scale_by_std": False}),
         ("whiten", {"advantage": "reinforce++", "whiten": False}),
+        ("critic_lam", {"advantage": "grpo", "critic_lam": 1.0}),
+        ("dual_clip", {"loss": "gspo", "dual_clip": 3}),
+        ("dual_clip", {"loss": "cispo", "dual_clip": 3}),
+        ("loss_args.tau", {"loss_args": {"tau": 1}}),
+        ("loss_args.clip", {"loss": "mine.py:f", "loss_args": {"clip": -1}}),
+        ("max_importance_weight", {"importance_band": [0.5, 5], "max_importance_weight": 3}),
+        ("use_critic", {"advantage": "grpo", "use_critic": True}),
+        ("advantage_args", {"advantage_args": {"a": 1}}),
+        ("critic_lam", {"advantage": "mine.py:f", "critic_lam": 0.0}),
+        ("gamma", {"advantage": "mine.py:f", "gamma": 0.9}),
+        ("lam", {"advantage": "mine.py:f", "use_critic": True, "lam": 0.9}),
         ("kl_target", {"kl_coef": 0, "kl_target": 6}),
         ("kl_budget", {"kl_coef": 0, "kl_budget": 6}),
     ],

@@ -1,16 +1,28 @@
 """The loss terms by hand, and the KL gradients on a policy small enough to enumerate."""
 
 import itertools
-import math
 
 import pytest
 import torch
 
-from actors.config import LossConfig
 from actors.training import losses
+from actors.training.policy_losses import cispo, gspo, ppo
 from orchestrator.algorithm.advantages import with_advantages
 from orchestrator.config.algorithm import AlgorithmConfig
-from tests.trajectories import trajectory
+from tests.trajectories import response, trajectory
+
+
+def worked(module, ratios, advantages, **settings):
+    """Each action's loss, its slope and whether it was clipped, where all log-probs are -3."""
+    logprobs = torch.full([len(ratios)], -3.0, requires_grad=True)
+    given = response(logprobs, -3 - torch.tensor(ratios).log(), torch.tensor(advantages))
+    terms, metrics = module.loss(given, **settings)
+    terms.sum().backward()
+    return terms.tolist(), logprobs.grad.tolist(), metrics["clip_fraction"].tolist()
+
+
+def near(loss, slopes, clipped):
+    return pytest.approx(loss, rel=1e-5), pytest.approx(slopes, rel=1e-5), clipped
 
 
 @pytest.mark.parametrize(
@@ -31,13 +43,44 @@ from tests.trajectories import trajectory
     ],
 )
 def test_the_clipped_surrogate(ratio, advantage, settings, loss, clipped):
-    logprob = torch.tensor(math.log(ratio) - 3, requires_grad=True)
-    found, flag = losses.policy_loss(
-        logprob, torch.tensor(-3.0), torch.tensor(float(advantage)), LossConfig(**settings)
-    )
-    found.backward()
-    assert (found.item(), flag.item()) == (pytest.approx(loss, rel=1e-5), clipped)
-    assert logprob.grad.item() == pytest.approx(0 if clipped else loss, rel=1e-5)
+    found = worked(ppo, [ratio], [advantage], **settings)
+    assert found == near([loss], [0 if clipped else loss], [clipped])
+
+
+@pytest.mark.parametrize(
+    ("ratios", "advantages", "settings", "loss", "clipped"),
+    [
+        # The geometric mean of 4 and 1/4 is 1, so neither is clipped.
+        ([4, 0.25], [2, 2], {}, [-2, -2], [False, False]),
+        ([1.0006, 1], [2, 2], {}, [-2.0006, -2.0006], [False, False]),
+        ([1.21, 1], [2, 2], {}, [-2.0008, -2.0008], [True, True]),
+        ([0.81, 1], [-2, -2], {}, [1.9994, 1.9994], [True, True]),
+        ([0.81, 1], [2, 2], {}, [-1.8, -1.8], [False, False]),
+        ([1.21, 1], [2, -3], {}, [-2.0008, 3.3], [True, False]),
+        ([1.21, 1], [2, 2], {"clip": 0.05}, [-2.1, -2.1], [True, True]),
+        ([1.21, 1], [2, 2], {"clip": 0.05, "clip_high": 0.2}, [-2.2, -2.2], [False, False]),
+    ],
+)
+def test_gspo_clips_the_geometric_mean_of_the_ratios(ratios, advantages, settings, loss, clipped):
+    slopes = [0 if flag else each for each, flag in zip(loss, clipped, strict=True)]
+    assert worked(gspo, ratios, advantages, **settings) == near(loss, slopes, clipped)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "settings", "weight"),
+    [
+        (3.0, 2, {}, 3.0),
+        (8.0, 2, {}, 5.0),
+        (8.0, -2, {}, 5.0),
+        (0.01, -2, {}, 0.01),
+        (3.0, 2, {"clip_high": 0.28}, 1.28),
+        (0.5, 2, {"clip": 0.2}, 0.8),
+        (3.0, 2, {"clip": 0.2}, 3.0),
+    ],
+)
+def test_cispo_clips_the_weight_and_keeps_the_gradient(ratio, advantage, settings, weight):
+    found = worked(cispo, [ratio], [advantage], **settings)
+    assert found == near([3 * weight * advantage], [-weight * advantage], [weight != ratio])
 
 
 @pytest.mark.parametrize(
@@ -63,9 +106,17 @@ def test_importance_weights_are_capped_above_only():
     assert weights.tolist() == pytest.approx([0.25, 1.5, 2.0])
 
 
-def test_a_huge_log_ratio_stays_finite():
+def test_the_importance_band_masks_on_both_sides_and_caps_nothing():
+    trainer = torch.tensor([0.1, 0.3, 0.8, 0.9]).log()
+    sampler = torch.tensor([0.4, 0.5, 0.2, 0.1]).log()
+    weights = losses.banded_weights(trainer, sampler, 0.5, 5.0)
+    assert weights.tolist() == pytest.approx([0, 0.6, 4, 0])
+
+
+@pytest.mark.parametrize("module", [ppo, gspo, cispo])
+def test_a_huge_log_ratio_stays_finite(module):
     new, old = torch.tensor([0.0, -500.0], requires_grad=True), torch.tensor([-500.0, 0.0])
-    loss = losses.policy_loss(new, old, -torch.ones(2), LossConfig())[0]
+    loss = module.loss(response(new, old, -torch.ones(2)))[0]
     loss = (loss + losses.kl_loss(new, old, "k3")).sum()
     loss.backward()
     assert loss.isfinite()
@@ -108,7 +159,7 @@ def test_k1_as_a_reward_has_the_gradient_of_the_kl_between_whole_responses():
         old = logprobs.detach()
         sampled = trajectory(2, logprobs=old.tolist(), reference=reference.tolist(), values=[0, 0])
         (found,) = with_advantages([sampled], 1.0, AlgorithmConfig(lam=1.0, whiten=False))
-        return losses.policy_loss(logprobs, old, torch.tensor(found.advantages), LossConfig())[0]
+        return ppo.loss(response(logprobs, old, torch.tensor(found.advantages)))[0]
 
     torch.testing.assert_close(expected_gradient(surrogate), gradient(response_kl))
 

@@ -57,6 +57,26 @@ def test_files_of_one_name_from_two_folders_both_arrive(ship, tmp_path):
     assert (config.policy.model, notes) == ("some-org/some-model", "")
 
 
+def test_a_loss_and_an_estimator_arrive_with_what_they_import(ship, tmp_path):
+    files = {
+        "a/mine.py": "import shared_by_both\ndef loss(response): ...",
+        "a/shared_by_both.py": "",
+        "b/mine.py": "def estimate(samples): ...",
+    }
+    overrides = ["algorithm.loss=a/mine.py:loss", "algorithm.advantage=b/mine.py:estimate"]
+    config, _ = ship(*overrides, files=files)
+    for reference in (config.algorithm.loss, config.algorithm.advantage):
+        assert Path(reference).is_relative_to(tmp_path / "there")
+        assert source.problem(reference) is None
+    assert arrived("*.py") == ["mine.py", "mine.py", "shared_by_both.py"]
+
+
+def test_a_built_in_loss_or_estimator_is_no_path_beside_a_folder_of_its_name(ship):
+    config, _ = ship(files={"ppo/log.txt": "", "gae/log.txt": ""})
+    assert (config.algorithm.loss, config.algorithm.advantage) == ("ppo", "gae")
+    assert arrived("log.txt") == []
+
+
 def test_a_rule_brings_what_it_imports_and_no_other_neighbour(ship):
     files = {
         "r/rule.py": "import os, near\ndef f(prompt, response): ...",

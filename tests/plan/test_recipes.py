@@ -12,10 +12,11 @@ from actors.config import ModelConfig
 from actors.dry_load import dry_load, shape_of
 from orchestrator.config.loader import RECIPES
 from tests.plan.published import CLUSTERS, MODELS, SCORER, TEMPLATE, published, run_check
-from tests.runs import InProcess, merged
+from tests.runs import RULES, InProcess, merged
 from tests.tiny import tiny_model
 
 TINY = {
+    "qwen2": lambda: tiny_model("qwen2", "bpe", max_position_embeddings=256),
     "qwen3": lambda: tiny_model("qwen2", "bpe", max_position_embeddings=256),
     "olmo2": lambda: tiny_model("gpt_neox", "pieces", max_position_embeddings=256),
     "llama": lambda: tiny_model("llama", "bytes", labels=1, max_position_embeddings=256),
@@ -29,8 +30,8 @@ def recipe(name):
     return settings, [each for each in sections if "model" in each]
 
 
-def test_there_is_a_recipe_for_one_gpu_one_node_and_two():
-    assert sorted(CLUSTERS.values()) == ["1x1x24GB", "1x8xH100", "1x8xH100", "2x8xH100"]
+def test_there_is_a_recipe_for_one_gpu_one_node_and_several():
+    assert sorted(CLUSTERS.values()) == ["1x1x24GB", "1x8xH100", "1x8xH100", "2x8xH100", "8x8xH100"]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -70,6 +71,10 @@ def test_a_recipes_settings_train_tiny_models(name, tmp_path):
         "rollout": {"engine": "transformers", "tensor_parallel": 1, "max_new_tokens": 4},
         "algorithm": {"critic_warmup_steps": 1} if "critic" in settings else {},
     }
+    if settings["algorithm"].get("drop_ties"):  # A tiny model solves nothing, so all would tie.
+        (tmp_path / "rules.py").write_text(RULES)
+        small["rewards"] = {"correct": {"function": f"{tmp_path}/rules.py:letters", "workers": 1}}
+        small["algorithm"] = {"overlong_penalty": {"buffer": 2}}
     run = InProcess(merged(settings, small)).finish()
     assert run.column("step") == [1, 2]
     assert math.isfinite(run.lines("metrics")[-1]["policy/grad_norm"])

@@ -2,6 +2,9 @@
 
 import contextlib
 import math
+from dataclasses import replace
+
+import pytest
 
 from actors.errors import RunError
 from tests.training import roles
@@ -37,3 +40,13 @@ def train_roughly(world, role, model, **settings):
     trainer.wake()
     updates.append(roles.update(trainer))
     return {"weights": roles.weights(trainer), "updates": updates}
+
+
+def fail_on_the_last_rank(world, model, loss):
+    """The error that this rank raises, and how far the weights moved."""
+    policy = roles.build("policy", model, world, loss=loss)
+    batch, before = roles.batch_for(policy), roles.weights(policy)
+    batch[-2] = replace(batch[-2], example=replace(batch[-2].example, reward=-1.0))
+    with pytest.raises(RunError) as raised:
+        roles.update(policy, batch)
+    return str(raised.value), roles.distance(roles.weights(policy), before)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from actors.bridge import Row
-from actors.config import LoraConfig, TrainerConfig
+from actors.config import LoraConfig, LossConfig, TrainerConfig
 from actors.training.export import Export, export_checkpoint
 from actors.types.batches import Weighted
 from orchestrator.algorithm.minibatches import split
@@ -69,6 +69,47 @@ def test_the_token_mean_is_the_same_for_any_micro_batch_and_any_ranks(two_ranks,
     ):
         assert sum(seen[0][1].sums["loss"] for seen, _ in results) == pytest.approx(0.8)
         close(results[0][1], expected)
+
+
+OWN_LOSS = """
+def loss(response):
+    assert response.reward >= 0, "a negative reward"
+    if response.row.prompt == "x":
+        return 0 * response.advantages
+    response.advantages.sub_(response.advantages.mean())
+    return -response.advantages * response.logprobs - response.entropy * response.logprobs.mean()
+"""
+
+
+@pytest.fixture
+def own_loss(tmp_path):
+    (tmp_path / "own_loss.py").write_text(OWN_LOSS)
+    return LossConfig(loss=f"{tmp_path}/own_loss.py:loss")
+
+
+def test_an_own_loss_that_takes_means_has_one_gradient_in_every_layout(two_ranks, own_loss):
+    model, total = plain.language_model(tiny_model()), 0
+    sampled = roles.transcripts(roles.policy_codec(tiny_model()))
+    for transcript in sampled[:-1]:
+        logprobs, wave = plain.logprobs(model, transcript), torch.tensor(roles.wave(transcript))
+        every = torch.distributions.Categorical(logits=plain.distributions(model, transcript))
+        total -= ((wave - wave.mean()) @ logprobs + every.entropy().sum() * logprobs.mean()) / 40
+    batch = [Weighted(trajectory(t, advantages=roles.wave(t)), 1 / 40) for t in sampled]
+    run, expected = (tiny_model(), [batch]), plain.gradients(model, total)
+    for _, gradients in (
+        ranks.step_on(ALONE, *run, loss=own_loss),
+        two_ranks(ranks.step_on, *run, loss=own_loss, micro_batch_tokens=1)[0],
+    ):
+        close(gradients, expected)
+
+
+def test_when_an_own_loss_raises_on_one_rank_both_refuse_the_update_and_say_why(
+    two_ranks, own_loss
+):
+    first, second = two_ranks(ranks.fail_on_the_last_rank, tiny_model(), own_loss)
+    assert first == second
+    assert "raised AssertionError at own_loss.py:3: a negative reward" in first[0]
+    assert first[1] == 0
 
 
 @pytest.mark.parametrize("budget", [1, 4096])

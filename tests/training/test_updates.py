@@ -118,6 +118,19 @@ def test_clipping_kl_importance_weights_and_entropy_add_up_to_the_plain_gradient
     close(roles.gradients(policy), plain.gradients(model, loss))
 
 
+def test_tokens_outside_the_importance_band_give_no_gradient_and_stay_in_the_denominator():
+    policy = roles.build("policy", tiny_model(), loss=LossConfig(importance_band=[0.5, 5.0]))
+    model = plain.language_model(tiny_model())
+    transcript = policy.codec.transcript(Row("p"), [5, 6], [10, 11, 12, 13])
+    logprobs = plain.logprobs(model, transcript)
+    sampler = logprobs.detach() - torch.tensor([0.4, 0.6, 4, 6]).log()
+    example = trajectory(transcript, logprobs=sampler.numpy(), advantages=[1] * 4)
+    sums = policy.update([Weighted(example, 1 / 4)], 1.0, kl_coef=0, exact=False).sums
+    assert [sums["loss"], sums["masked_fraction"]] == pytest.approx([-4.6 / 4, 0.5], rel=1e-4)
+    expected = plain.gradients(model, -(0.6 * logprobs[1] + 4 * logprobs[2]) / 4)
+    close(roles.gradients(policy), expected)
+
+
 def test_the_entropy_bonus_alone_raises_the_entropy():
     policy = roles.build("policy", tiny_model(), loss=LossConfig(entropy_coef=1.0))
     sampled = roles.transcripts(policy.codec)

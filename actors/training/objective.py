@@ -1,6 +1,7 @@
 """All that the policy minimises: the chosen loss, a KL term, importance weights and entropy."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,10 +66,13 @@ def _by_response(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Flat tensors in and out. A metric is zero for a response that does not report it."""
     lengths = _lengths(examples)
-    parts = {name: t.split(lengths) for name, t in tensors.items() if t is not None}
+    parts: dict[str, Any] = {
+        name: [None] * len(lengths) if whole is None else whole.split(lengths)
+        for name, whole in tensors.items()
+    }
     outputs = []
     for index, each in enumerate(examples):
-        own = {"reference_logprobs": None} | {name: part[index] for name, part in parts.items()}
+        own = {name: part[index] for name, part in parts.items()}
         outputs.append(loss(LossInput(**own, reward=each.reward, row=each.transcript.row)))
     metrics = {
         name: torch.cat([m[name] if name in m else torch.zeros_like(t) for t, m in outputs])

@@ -175,8 +175,8 @@ def _advice(hint: Any, given: Any) -> str:
 def _choices(hint: Any) -> list[str]:
     if isinstance(hint, EnumType):
         return list(hint.__members__)
-    literal = options(hint)[0]
-    return list(map(str, get_args(literal))) if get_origin(literal) is Literal else []
+    kind, *others = options(hint)
+    return list(map(str, get_args(kind))) if get_origin(kind) is Literal and not others else []
 
 
 def _describe(hint: Any) -> str:

@@ -5,7 +5,7 @@
 run: {dir: runs/dapo, steps: 300}
 data:
   train: {path: BytedTsinghua-SIA/DAPO-Math-17k, split: train}
-  eval: {path: BytedTsinghua-SIA/AIME-2024, split: train} # It holds each of 30 problems 32 times.
+  eval: {path: BytedTsinghua-SIA/AIME-2024, split: "train[:30]"} # The other rows repeat these.
   prompts_per_step: 512
   samples_per_prompt: 16
   max_prompt_tokens: 2048
@@ -33,5 +33,5 @@ algorithm:
   loss_average: token
   overlong_penalty: {buffer: 4096, weight: 1.0}
   minibatches: 16
-eval: {every: 10, rows: 960}
+eval: {every: 10, samples_per_prompt: 32, top_p: 0.7}
 checkpoint: {every: 10, keep: 2}

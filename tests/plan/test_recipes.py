@@ -75,6 +75,7 @@ def test_a_recipes_settings_train_tiny_models(name, tmp_path):
         (tmp_path / "rules.py").write_text(RULES)
         small["rewards"] = {"correct": {"function": f"{tmp_path}/rules.py:letters", "workers": 1}}
         small["algorithm"] = {"overlong_penalty": {"buffer": 2}}
+        small["eval"] = {"samples_per_prompt": 2}
     run = InProcess(merged(settings, small)).finish()
     assert run.column("step") == [1, 2]
     assert math.isfinite(run.lines("metrics")[-1]["policy/grad_norm"])

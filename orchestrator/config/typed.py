@@ -175,7 +175,8 @@ def _advice(hint: Any, given: Any) -> str:
 def _choices(hint: Any) -> list[str]:
     if isinstance(hint, EnumType):
         return list(hint.__members__)
-    return list(map(str, get_args(hint))) if get_origin(hint) is Literal else []
+    kind, *others = options(hint)
+    return list(map(str, get_args(kind))) if get_origin(kind) is Literal and not others else []
 
 
 def _describe(hint: Any) -> str:

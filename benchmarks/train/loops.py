@@ -7,13 +7,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from actors.config import LossConfig, PolicyConfig
+from actors.config import PolicyConfig
 from actors.models.loading import load_language_model
 from actors.models.placement import resolve_dtype
 from actors.models.ragged import flat
 from actors.rendezvous import World
 from actors.training.engine import weights_dtype
-from actors.training.losses import policy_loss
 from actors.training.trainer import Trainer
 from actors.training.world import join
 from actors.types.transcript import Floats, Tokens
@@ -23,8 +22,8 @@ Step = Callable[[], float]
 
 
 def surrogate(logprobs: Tensor, advantages: Sequence[Floats]) -> Tensor:
-    terms, _ = policy_loss(logprobs, logprobs.detach(), flat(advantages, logprobs), LossConfig())
-    return terms.sum()
+    """PPO's in a step of one update, where nothing is clipped."""
+    return -(flat(advantages, logprobs) * (logprobs - logprobs.detach()).exp()).sum()
 
 
 def parley(

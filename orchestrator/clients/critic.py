@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from actors.config import CriticConfig, LossConfig
 from actors.rendezvous import World
 from actors.types.trajectory import Dropped, Trajectory, Values
-from orchestrator.algorithm.minibatches import Minibatch
+from orchestrator.algorithm.minibatches import Minibatch, as_means
 from orchestrator.algorithm.schedule import lr_scale
 from orchestrator.clients.trainer import Trained, TrajectoryTrainerClient
 from orchestrator.cluster.fleet import Fleet
@@ -49,4 +49,5 @@ class CriticClient(TrajectoryTrainerClient["Critic"]):
             trained = await self._train(
                 lambda critic, own: critic.update(own, scale), batch, minibatches
             )
+        trained = Trained(as_means(trained.metrics, batch, minibatches), trained.outputs)
         return trained.named("critic/", lr=scale * self._config.lr)

@@ -49,7 +49,7 @@ class PolicyClient(TrajectoryTrainerClient["Policy"]):
             return await self._logprobs(batch)
 
     async def with_old_logprobs(self, batch: Sequence[Trajectory]) -> list[Trajectory]:
-        return _with_old(batch, await self.logprobs(batch))
+        return list(map(Trajectory.with_old_logprobs, batch, await self.logprobs(batch)))
 
     async def rounding_noise(self, batch: Sequence[Trajectory]) -> list[Floats]:
         async with self.group.turn("rounding_noise"):
@@ -74,7 +74,7 @@ class PolicyClient(TrajectoryTrainerClient["Policy"]):
         async with self.group.turn("update"):
             # A single update's own forward pass gives the old log-probs.
             if len(minibatches) != 1 and batch[0].old_logprobs is None:
-                batch = _with_old(batch, await self._logprobs(batch))
+                batch = list(map(Trajectory.with_old_logprobs, batch, await self._logprobs(batch)))
             trained = await self._train(
                 lambda policy, own: policy.update(own, scale, kl_coef, exact), batch, minibatches
             )
@@ -84,7 +84,3 @@ class PolicyClient(TrajectoryTrainerClient["Policy"]):
 
     async def _logprobs(self, batch: Sequence[Trajectory]) -> list[Floats]:
         return await self._read(lambda policy, own: policy.logprobs(own), batch)
-
-
-def _with_old(batch: Sequence[Trajectory], logprobs: Sequence[Floats]) -> list[Trajectory]:
-    return [replace(each, old_logprobs=old) for each, old in zip(batch, logprobs, strict=True)]

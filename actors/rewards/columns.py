@@ -1,10 +1,11 @@
 """How rewarders read a row: nested columns, its label, and its prompt as one string."""
 
 from collections.abc import Collection, Iterable, Mapping
+from itertools import dropwhile
 from typing import Any
 
 from actors.bridge.messages import as_text, is_prefilled
-from actors.types.transcript import Prompt, Row, Transcript
+from actors.types.transcript import Message, Prompt, Row, Transcript
 
 VERL_LABEL = "reward_model.ground_truth"
 
@@ -43,6 +44,29 @@ def missing_label(setting: str, key: str, columns: Collection[str] | None) -> li
     if not missing_columns(setting, [VERL_LABEL], columns):
         return []
     return missing_columns(setting, [key], columns)
+
+
+def earlier_turns(sample: Transcript) -> list[Message] | None:
+    """All that comes before an episode's last turn. None if that is just the row's prompt."""
+    before = sample.messages[:-1]
+    return None if before == _as_messages(sample.row.prompt) else before
+
+
+def context(sample: Transcript) -> Prompt:
+    """What the last turn answers. For one response, that is the prompt as it was given."""
+    return earlier_turns(sample) or sample.row.given_prompt
+
+
+def completion(sample: Transcript) -> list[Message]:
+    """The turns and observations that follow the row's prompt."""
+    prompt, messages = _as_messages(sample.row.prompt), sample.messages
+    if messages[: len(prompt)] == prompt:
+        return messages[len(prompt) :]
+    return list(dropwhile(lambda turn: turn["role"] != "assistant", messages))
+
+
+def _as_messages(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def prompt_text(prompt: Prompt) -> str:

@@ -1,10 +1,10 @@
-"""A remote JSON endpoint, called politely: bounded, rate-limited, and with retries."""
+"""A remote JSON endpoint, called politely: rate-limited, and with retries."""
 
 import asyncio
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, Self
@@ -13,9 +13,9 @@ import httpx
 import tenacity
 
 from actors.errors import InputError, RunError
-from actors.progress import report_progress
 from actors.rewards.outage import WAIT_SECONDS, Outage
 from actors.rewards.rewarder import RewarderConfig, scoring_error, variable_name
+from actors.rewards.streaming import Batch, StreamingRewarder, batches
 from actors.settings import bounded
 from actors.types.transcript import Row
 
@@ -102,23 +102,28 @@ class Endpoint:
         self.name, self.url, self.config = name, url, config
         self.shown = url.partition("?")[0]
         self.key = _read_key(name, config.api_key_env)
-        self.tls = httpx.create_ssl_context()  # Slow to build, so kept between calls.
+        headers = {"Content-Type": "application/json"}
+        if self.key:
+            headers["Authorization"] = f"Bearer {self.key}"
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+        self.client = httpx.AsyncClient(headers=headers, limits=limits, timeout=None)
         self.next_slot = 0.0
         wait = config.wait_for_server
         hurried = wait is None and config.retries < RETRIES
         self.outage = Outage(name, self.shown, 0.0 if hurried else wait)
         self.last_accepted: bytes | None = None
         self.abandoned: str | None = None
-        """Why this call's remaining requests are not sent: the wait for the server ran out."""
+        """Why the requests that are waiting are not sent: the wait for the server ran out."""
 
-    def post(self, requests: Sequence[HttpRequest]) -> list[HttpReply]:
-        """One reply for each request, in order. A RunError in one cancels the others."""
-        self.abandoned = None
-        try:
-            return asyncio.run(self._post_all(requests))
-        except* RunError as errors:
-            first = errors.exceptions[0]
-        raise first from None
+    async def post(self, request: HttpRequest) -> HttpReply:
+        content, tries = json.dumps(request.body, default=str).encode(), _Tries()
+        reply = self.abandoned or await self._persist(content, tries)
+        if isinstance(reply, HttpReply):
+            return reply
+        if self.config.on_error == "fail":
+            # The run ends either way, so do not sit out the retries of the other requests.
+            raise scoring_error(self.name, request.row, reply)
+        return HttpReply(error=reply, retries=max(tries.failed - 1, 0))
 
     def redact(self, found: Any) -> Any:
         """Text or parsed JSON without our key, which a server may echo."""
@@ -137,65 +142,25 @@ class Endpoint:
         shown = self.redact(str(self.redact(found)))
         return repr(shown if len(shown) <= 400 else f"{shown[:250]} ... {shown[-150:]}")
 
-    async def _post_all(self, requests: Sequence[HttpRequest]) -> list[HttpReply]:
-        slots = asyncio.Semaphore(self.config.concurrency)
-        headers = {"Content-Type": "application/json"}
-        if self.key:
-            headers["Authorization"] = f"Bearer {self.key}"
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
-        client = httpx.AsyncClient(headers=headers, verify=self.tls, limits=limits, timeout=None)
-        async with client, asyncio.TaskGroup() as group:
-            heartbeat = group.create_task(self._heartbeat())
-            replies = await asyncio.gather(
-                *(group.create_task(self._reply(client, slots, request)) for request in requests)
-            )
-            heartbeat.cancel()
-        return replies
-
-    async def _heartbeat(self) -> None:
-        """Every wait here has a limit of its own, so a worker whose loop runs is not hung."""
-        while True:
-            report_progress()
-            await asyncio.sleep(min(1.0, self.config.timeout / 4))
-
-    async def _reply(
-        self, client: httpx.AsyncClient, slots: asyncio.Semaphore, request: HttpRequest
-    ) -> HttpReply:
-        content = json.dumps(request.body, default=str).encode()
-        tries = _Tries()
-        # The slot is kept while backing off, so a struggling server sees less load.
-        async with slots:
-            reply = self.abandoned or await self._persist(client, content, tries)
-        if isinstance(reply, HttpReply):
-            return reply
-        if self.config.on_error == "fail":
-            # The run ends either way, so do not sit out the retries of the other requests.
-            raise scoring_error(self.name, request.row, reply)
-        return HttpReply(error=reply, retries=max(tries.failed - 1, 0))
-
-    async def _persist(
-        self, client: httpx.AsyncClient, content: bytes, tries: _Tries
-    ) -> HttpReply | str:
+    async def _persist(self, content: bytes, tries: _Tries) -> HttpReply | str:
         """The reply, or the reason for giving up."""
 
         async def attempt() -> HttpReply | str:
             try:
-                return await self._send(client, content, tries.failed)
+                return await self._send(content, tries.failed)
             except _Transient as error:
-                if reason := await self._reason_to_stop(client, error, tries):
+                if reason := await self._reason_to_stop(error, tries):
                     return reason
                 raise
 
         retry = tenacity.retry_if_exception_type(_Transient)
         return await tenacity.AsyncRetrying(retry=retry, wait=_wait)(attempt)
 
-    async def _reason_to_stop(
-        self, client: httpx.AsyncClient, error: _Transient, tries: _Tries
-    ) -> str | None:
+    async def _reason_to_stop(self, error: _Transient, tries: _Tries) -> str | None:
         outage = self.outage
         may_wait = error.unavailable and outage.limit > 0
         if may_wait and tries.answers == outage.answers and not error.throttled:
-            await self._probe(client, tries)
+            await self._probe(tries)
         down = may_wait and tries.answers in (None, outage.answers)
         tries.answers = outage.answers
         tries.failed += 1
@@ -212,17 +177,17 @@ class Endpoint:
             return f"{reason}. {outage.advice()}" if error.unavailable and not may_wait else reason
         return None
 
-    async def _probe(self, client: httpx.AsyncClient, tries: _Tries) -> None:
+    async def _probe(self, tries: _Tries) -> None:
         """Tell a server that is down from one that only this request upsets, by a good one."""
         if self.last_accepted is not None:
             try:
-                await self._send(client, self.last_accepted, 0)
+                await self._send(self.last_accepted, 0)
             except _Transient:
                 tries.failed += 1
 
-    async def _send(self, client: httpx.AsyncClient, content: bytes, retries: int) -> HttpReply:
+    async def _send(self, content: bytes, retries: int) -> HttpReply:
         await self._take_turn()
-        response, text = await self._exchange(client, content)
+        response, text = await self._exchange(content)
         status = response.status_code
         if status not in UNAVAILABLE:
             self.outage.end()
@@ -246,15 +211,13 @@ class Endpoint:
             return HttpReply(error=reason, rejected=True, retries=retries)
         raise RunError(f"rewards.{self.name}: {self.shown} answered {reason}. Check the address")
 
-    async def _exchange(
-        self, client: httpx.AsyncClient, content: bytes
-    ) -> tuple[httpx.Response, str]:
+    async def _exchange(self, content: bytes) -> tuple[httpx.Response, str]:
         body = bytearray()
         try:
             # httpx's own time-outs are per read, so a reply that trickles in never meets them.
             async with (
                 asyncio.timeout(self.config.request_timeout),
-                client.stream("POST", self.url, content=content) as response,
+                self.client.stream("POST", self.url, content=content) as response,
             ):
                 async for chunk in response.aiter_bytes():
                     body += chunk
@@ -265,8 +228,6 @@ class Endpoint:
             raise _Transient(f"no reply within {self.config.request_timeout:g} s") from None
         except httpx.RequestError as error:
             raise _Transient(f"{type(error).__name__} {self.quote(error)}") from None
-        finally:
-            report_progress()
         return response, body.decode(errors="replace")
 
     async def _take_turn(self) -> None:
@@ -275,6 +236,25 @@ class Endpoint:
             slot = max(now, self.next_slot)
             self.next_slot = slot + self.config.workers / self.config.requests_per_second
             await asyncio.sleep(slot - now)
+
+
+class EndpointRewarder(StreamingRewarder):
+    """A call is one request. It keeps its slot while it backs off, to spare a struggling server."""
+
+    independent = True
+    waits_are_bounded = True
+
+    def __init__(self, name: str, config: EndpointConfig, url: str, batch_size: int) -> None:
+        super().__init__(name, config, config.concurrency)
+        self.endpoint = Endpoint(name, url, config)
+        self._batch_size = batch_size
+
+    def calls(self, samples: Batch) -> list[Batch]:
+        self.endpoint.abandoned = None  # New samples try again a server that was given up.
+        return batches(samples, self._batch_size)
+
+    async def release(self) -> None:
+        await self.endpoint.client.aclose()
 
 
 def _retry_after(headers: httpx.Headers) -> float:

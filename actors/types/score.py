@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Self
 
+MAX_REASON = 2000  # Characters
+
 
 @dataclass(frozen=True, slots=True)
 class Score:
@@ -19,14 +21,28 @@ class Score:
     """The error is that the response does not fit, so `on_overflow` decides and not `on_error`."""
     counts: Mapping[str, float] = field(default_factory=dict)
     """Summed into the metrics. Keys that start with `logs/` are averaged instead."""
+    reason: str | None = None
+    """Why the score is what it is, for a person to read. A long one loses its middle."""
+
+    def __post_init__(self) -> None:
+        if self.reason is not None:
+            # JSON can spell half a surrogate pair, which no file takes.
+            reason = str(self.reason).encode(errors="replace").decode()
+            if len(reason) > MAX_REASON:
+                kept = (MAX_REASON - len(" ... ")) // 2
+                reason = f"{reason[:kept]} ... {reason[-kept:]}"
+            object.__setattr__(self, "reason", reason)
 
     @classmethod
-    def of(cls, found: object, counts: Mapping[str, float] | None = None) -> Self:
+    def of(
+        cls, found: object, counts: Mapping[str, float] | None = None, reason: str | None = None
+    ) -> Self:
         """The score for what foreign code or a server gave, which may not be a number."""
         counts = counts or {}
         if (number := as_number(found)) is None:
-            return cls(error=f"the score is {found!r:.80}, not a finite number", counts=counts)
-        return cls(number, counts=counts)
+            error = f"the score is {found!r:.80}, not a finite number"
+            return cls(error=error, counts=counts, reason=reason)
+        return cls(number, counts=counts, reason=reason)
 
 
 def as_number(found: Any) -> float | None:

@@ -3,9 +3,11 @@
 import contextlib
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from actors.rewards import rewarder_class
+from actors.types.trajectory import Key
 from actors.types.transcript import Row, Transcript
 
 REPOSITORY = Path(__file__).parents[2]
@@ -30,6 +32,19 @@ def rewarder(kind, **settings):
 def score(kind, transcripts, **settings):
     with rewarder(kind, **settings) as opened:
         return opened.score(transcripts)
+
+
+def keyed(*responses, step=1, group=0):
+    return {Key(step, group, i): each for i, each in enumerate(samples(*responses))}
+
+
+def streamed(opened, count, new=None, epoch=0):
+    """Hand over samples, and collect the next scores, in the order of their keys."""
+    scores, give_up = dict(opened.exchange(epoch, new or {}).scores), time.monotonic() + 30
+    while len(scores) < count:
+        assert time.monotonic() < give_up
+        scores |= opened.exchange(epoch, {}).scores
+    return dict(sorted(scores.items()))
 
 
 def values(scores):

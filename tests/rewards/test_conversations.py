@@ -58,3 +58,45 @@ def test_a_judge_sees_tools_and_calls_and_the_reasoning_only_if_its_rubric_asks(
 def test_a_judge_grades_a_prefill_and_its_continuation_as_one_response():
     sample = Transcript.of(Row(chat("Rain?", "I think")), " so")
     assert judged(sample) == {"prompt": "user: Rain?", "response": "I think so"}
+
+
+EPISODE = chat("Guess.", "3", "Higher.", "7")
+EPISODE_RULES = """
+def own(prompt, response, messages):
+    return {"score": 1, "reason": repr((prompt, response, messages))}
+
+def unnamed(prompt, response, **columns):
+    return len(columns)
+
+def trl(completions, messages):
+    return [own("", *each) for each in zip(completions, messages)]
+"""
+
+
+class Episode(Transcript):
+    """Only what a rewarder may read of one."""
+
+    messages = EPISODE
+
+
+def test_a_rule_that_names_messages_gets_the_whole_conversation(tmp_path):
+    (rules := tmp_path / "rules.py").write_text(EPISODE_RULES)
+    (single,) = score("rule", [Transcript(Row("Guess."), b"3")], function=f"{rules}:own")
+    assert single.reason == repr(("Guess.", "3", EPISODE[:2]))
+    episode = Episode(Row(EPISODE[:1]), b"7")
+    assert values(score("rule", [episode], function=f"{rules}:unnamed")) == [0]
+    (own,) = score("rule", [episode], function=f"{rules}:own")
+    assert own.reason == repr((EPISODE[:1], "7", EPISODE))
+    (trl,) = score("rule", [episode], function=f"{rules}:trl", signature="trl")
+    assert trl.reason == repr(("", EPISODE[1:], EPISODE))
+
+
+def test_servers_and_judges_see_every_turn_of_an_episode():
+    episode, before = Episode(Row("Guess."), b"7"), "user: Guess.\nassistant: 3\nuser: Higher."
+    with RewardServer() as server:
+        score("http", [episode], url=f"{server.url}/score")
+        score("http", [episode], url=f"{server.url}/get_reward", protocol="openrlhf")
+    ours, theirs = (request.body for request in server.requests)
+    assert (ours["samples"][0]["prompt"], ours["samples"][0]["response"]) == (EPISODE[:3], "7")
+    assert theirs["query"] == [f"{before}\nassistant: 7"]
+    assert judged(episode) == {"prompt": before, "response": "7"}

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from actors import progress
-from actors.rewards import endpoint
-from tests.rewards.samples import rewarder, samples, score, values
+from tests.rewards.samples import keyed, rewarder, samples, score, streamed, values
 from tests.servers import RewardServer
 from tests.tiny import tiny_model
 
@@ -48,12 +47,20 @@ def test_each_micro_batch_of_a_model_is_progress(watched):
 
 @pytest.mark.parametrize(
     ("faults", "settings"),
-    [([(429, {"Retry-After": "1"})], {}), ([], {"requests_per_second": 1})],
+    [([(429, {"Retry-After": "0.5"})], {}), ([], {"requests_per_second": 2})],
 )
-def test_a_deliberate_wait_is_progress(faults, settings, monkeypatch):
-    reports = []
-    monkeypatch.setattr(endpoint, "report_progress", lambda: reports.append(len(server.requests)))
-    with RewardServer(faults=faults) as server:
-        settings = {"batch_size": 1, "concurrency": 1, "timeout": 0.04, **settings}
-        assert values(score("http", samples("a", "b"), url=f"{server.url}/score", **settings))
-    assert reports.count(1) > 2
+def test_a_deliberate_wait_is_no_hang(faults, settings):
+    settings = {"batch_size": 1, "concurrency": 1, "timeout": 0.04, **settings}
+    server = RewardServer(faults=faults)
+    with server, rewarder("http", url=f"{server.url}/score", **settings) as it:
+        assert values(streamed(it, 2, keyed("a", "bb")).values()) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "code", ["def f(p, r): time.sleep(3600)", "async def f(p, r): await asyncio.sleep(3600)"]
+)
+def test_exchanges_that_return_do_not_hide_a_rule_that_is_stuck(code, tmp_path):
+    (tmp_path / "mine.py").write_text(f"import asyncio, time\n{code}")
+    opened = rewarder("rule", function=f"{tmp_path}/mine.py:f", deadline=3600, timeout=0.3)
+    with opened as it, pytest.raises(TimeoutError, match=r"no call ended in 0\.3 s"):
+        streamed(it, 1, keyed("a"))

@@ -1,15 +1,14 @@
 """A reward server, in Parley's protocol or in OpenRLHF's."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from actors.errors import RunError
-from actors.rewards.columns import missing_label, response_parts
-from actors.rewards.endpoint import Endpoint, EndpointConfig, HttpRequest, url_problems
-from actors.rewards.rewarder import Rewarder
+from actors.rewards.columns import context, missing_label, response_parts
+from actors.rewards.endpoint import EndpointConfig, EndpointRewarder, HttpRequest, url_problems
 from actors.rewards.rules.signatures import ResultError, openrlhf_arguments, read_openrlhf
+from actors.rewards.streaming import Split
 from actors.settings import REQUIRED, bounded
 from actors.types.score import Score
 from actors.types.transcript import Transcript
@@ -35,14 +34,12 @@ class HttpConfig(EndpointConfig):
         yield from url_problems("url", self.url)
 
 
-class HttpRewarder(Rewarder):
+class HttpRewarder(EndpointRewarder):
     Config = HttpConfig
     config: HttpConfig
-    independent = True
 
     def __init__(self, name: str, config: HttpConfig) -> None:
-        super().__init__(name, config)
-        self.endpoint = Endpoint(name, config.url, config)
+        super().__init__(name, config, config.url, config.batch_size)
 
     @classmethod
     def check(cls, name: str, config: HttpConfig, columns: Collection[str] | None) -> list[str]:
@@ -51,26 +48,15 @@ class HttpRewarder(Rewarder):
             problems += missing_label(f"rewards.{name}.label_key", config.label_key, columns)
         return problems
 
-    def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
-        scores: dict[int, Score] = {}
-        retries: Counter[int] = Counter()
-        samples, size = range(len(transcripts)), self.config.batch_size
-        batches = [samples[start : start + size] for start in samples[::size]]
-        while batches:
-            requests = [self._request([transcripts[i] for i in batch]) for batch in batches]
-            halves = []
-            for batch, reply in zip(batches, self.endpoint.post(requests), strict=True):
-                retries[batch[0]] += reply.retries
-                if reply.rejected and len(batch) > 1:
-                    # The batch is too large, or one sample offends and should fail alone.
-                    halves += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
-                elif reply.error:
-                    scores |= dict.fromkeys(batch, Score(error=reply.error))
-                else:
-                    scores.update(zip(batch, self._read(reply.body, len(batch)), strict=True))
-            batches = halves
+    async def score_call(self, transcripts: list[Transcript]) -> list[Score] | Split:
+        reply, count = await self.endpoint.post(self._request(transcripts)), len(transcripts)
+        if reply.rejected and count > 1:
+            # The batch is too large, or one sample offends and should fail alone.
+            return Split((count + 1) // 2, {"retries": reply.retries})
+        failures = [Score(error=reply.error)] * count
         return [
-            replace(scores[i], counts={**scores[i].counts, "retries": retries[i]}) for i in samples
+            replace(score, counts={**score.counts, "retries": 0 if i else reply.retries})
+            for i, score in enumerate(failures if reply.error else self._read(reply.body, count))
         ]
 
     def _request(self, batch: list[Transcript]) -> HttpRequest:
@@ -82,7 +68,7 @@ class HttpRewarder(Rewarder):
         samples = [
             {
                 "id": i,
-                "prompt": sample.row.given_prompt,
+                "prompt": context(sample),
                 "response": sample.text,
                 "finish": sample.finish,
                 "columns": dict(sample.row.columns),
@@ -118,8 +104,10 @@ def _read_parley(body: Any, count: int) -> list[Score]:
 
 
 def _read_entry(entry: dict[str, Any]) -> Score:
+    reason = entry["reason"] if isinstance(entry.get("reason"), str) else None
     if entry.get("error"):
-        return Score(error=f"the server says {entry['error']!r:.500}")
+        return Score(error=f"the server says {entry['error']!r:.500}", reason=reason)
     if "reward" not in entry:
         raise ResultError("a score has neither 'reward' nor 'error'")
-    return Score() if entry["reward"] is None else Score.of(entry["reward"])
+    reward = entry["reward"]
+    return Score(reason=reason) if reward is None else Score.of(reward, reason=reason)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from actors.bridge.messages import tools_as_text, whole_turn, with_calls_as_text
 from actors.errors import InputError, RunError
-from actors.rewards.columns import missing_columns, prompt_text
-from actors.rewards.endpoint import Endpoint, EndpointConfig, HttpReply, HttpRequest, url_problems
-from actors.rewards.rewarder import Rewarder
+from actors.rewards.columns import earlier_turns, missing_columns, prompt_text
+from actors.rewards.endpoint import (
+    EndpointConfig,
+    EndpointRewarder,
+    HttpReply,
+    HttpRequest,
+    url_problems,
+)
 from actors.settings import REQUIRED, local_file
 from actors.types.score import Score, as_number
 from actors.types.transcript import Transcript
@@ -94,7 +99,7 @@ class Rubric:
         would do as well, but then equal samples would not make equal requests.
         """
         row = transcript.row
-        prompt, turn = whole_turn(row.prompt, transcript.message)
+        prompt, turn = whole_turn(earlier_turns(transcript) or row.prompt, transcript.message)
         asked = prompt_text(prompt).removesuffix("\nassistant: ")
         texts = {
             "prompt": f"{tools_as_text(row.tools)}\n{asked}" if row.tools else asked,
@@ -107,16 +112,15 @@ class Rubric:
         return self.template.render({"reasoning_content": "", **row.columns, **fenced}), tag
 
 
-class JudgeRewarder(Rewarder):
+class JudgeRewarder(EndpointRewarder):
     Config = JudgeConfig
     config: JudgeConfig
-    independent = True
 
     def __init__(self, name: str, config: JudgeConfig) -> None:
-        super().__init__(name, config)
         self.rubric = Rubric(name, config.rubric)
         base, mark, query = config.base_url.partition("?")
-        self.endpoint = Endpoint(name, f"{base.rstrip('/')}/chat/completions{mark}{query}", config)
+        url = f"{base.rstrip('/')}/chat/completions{mark}{query}"
+        super().__init__(name, config, url, batch_size=1)
 
     @classmethod
     def check(cls, name: str, config: JudgeConfig, columns: Collection[str] | None) -> list[str]:
@@ -127,21 +131,14 @@ class JudgeRewarder(Rewarder):
             return [*problems, str(error)]
         return problems + missing_columns(f"rewards.{name}.rubric", needed, columns)
 
-    def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
-        scores: dict[int, Score] = {}
-        tags: dict[int, str] = {}
-        requests = []
-        for i, transcript in enumerate(transcripts):
-            try:
-                question, tags[i] = self.rubric.render(transcript)
-            except Exception as error:  # A template is user code, and can raise anything.
-                scores[i] = Score(error=f"the rubric failed on this row: {error!r:.300}")
-            else:
-                requests.append(HttpRequest(self._body(question, tags[i]), transcript.row))
-        replies = self.endpoint.post(requests)
-        for (i, tag), reply in zip(tags.items(), replies, strict=True):
-            scores[i] = self._read(reply, tag)
-        return [scores[i] for i in range(len(transcripts))]
+    async def score_call(self, transcripts: list[Transcript]) -> list[Score]:
+        (transcript,) = transcripts
+        try:
+            question, tag = self.rubric.render(transcript)
+        except Exception as error:  # A template is user code, and can raise anything.
+            return [Score(error=f"the rubric failed on this row: {error!r:.300}")]
+        reply = await self.endpoint.post(HttpRequest(self._body(question, tag), transcript.row))
+        return [self._read(reply, tag)]
 
     def _body(self, question: str, tag: str) -> dict[str, Any]:
         low, high = self.config.scale
@@ -168,7 +165,7 @@ class JudgeRewarder(Rewarder):
                 f"but {self.endpoint.quote(reply.body)}. Check base_url"
             ) from None
 
-        low, high = self.config.scale
+        (low, high), reason = self.config.scale, self.endpoint.redact(text) or None
         if choice.get("finish_reason") == "length":  # "1" may be all that is left of "10".
             error = "the judge's reply was cut short. Raise max_tokens in request_args"
         elif (value := verdict(text, tag)) is None:
@@ -176,8 +173,8 @@ class JudgeRewarder(Rewarder):
         elif not low <= value <= high:
             error = f"the judge's verdict {value:g} is outside the scale, {low:g} to {high:g}"
         else:
-            return Score(value, counts=counts)
-        return Score(error=error, counts=counts)
+            return Score(value, counts=counts, reason=reason)
+        return Score(error=error, counts=counts, reason=reason)
 
 
 def verdict(reply: str, tag: str) -> float | None:

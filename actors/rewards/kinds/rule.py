@@ -1,18 +1,17 @@
 """A Python function as a rewarder. It runs in a child process, under a deadline."""
 
-from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, Literal
 
-from actors.errors import RunError
 from actors.rewards.columns import missing_label
-from actors.rewards.rewarder import Rewarder, RewarderConfig, scoring_error
+from actors.rewards.rewarder import RewarderConfig, scoring_error
 from actors.rewards.rules import builtin, source
-from actors.rewards.rules.calls import Call
 from actors.rewards.rules.inline import InlineRule
-from actors.rewards.rules.process import RuleProcess, Stopped
 from actors.rewards.rules.signatures import SIGNATURES, Rule
+from actors.rewards.rules.supervisor import Blamed, Supervisor
+from actors.rewards.streaming import Batch, Split, StreamingRewarder, batches
 from actors.settings import REQUIRED, bounded, local_file
 from actors.types.score import Score
 from actors.types.transcript import Transcript
@@ -34,6 +33,12 @@ class RuleConfig(RewarderConfig):
     """Column with the expected answer. Without it, `reward_model.ground_truth` serves."""
     deadline: float = bounded(60.0, above=0)
     """Seconds that one call of the function may take."""
+    concurrency: int = bounded(1024, at_least=1)
+    """Calls of an async function that each worker has under way at once."""
+
+    @property
+    def batched(self) -> bool:
+        return SIGNATURES[self.signature].batched
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
@@ -41,16 +46,26 @@ class RuleConfig(RewarderConfig):
             yield f"signature: the built-in rule {self.function} takes none. Remove it"
 
 
-class RuleRewarder(Rewarder):
+class RuleRewarder(StreamingRewarder):
     Config = RuleConfig
     config: RuleConfig
 
     def __init__(self, name: str, config: RuleConfig, inline: bool = False) -> None:
         """With `inline` the rule runs in the calling thread, without a deadline, for debugging."""
-        super().__init__(name, config)
-        rule = Rule(config.function, config.signature, config.args, config.label_key)
+        rule = Rule(
+            config.function,
+            config.signature,
+            config.args,
+            config.label_key,
+            config.deadline,
+            config.concurrency,
+        )
         role = f"rewards.{name}"
-        self.rule = InlineRule(role, rule) if inline else RuleProcess(role, rule, config.deadline)
+        self.rule = (
+            InlineRule(role, rule) if inline else Supervisor(role, rule, self.report_progress)
+        )
+        self._overlaps = isinstance(self.rule, Supervisor) and self.rule.is_async
+        super().__init__(name, config, config.concurrency if self._overlaps else 1)
 
     @classmethod
     def check(cls, name: str, config: RuleConfig, columns: Collection[str] | None) -> list[str]:
@@ -66,48 +81,39 @@ class RuleRewarder(Rewarder):
         return problems
 
     def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
-        if not transcripts:
-            return []
-        samples = tuple(range(len(transcripts)))
-        batched = SIGNATURES[self.config.signature].batched
-        scores: dict[int, Score] = {}
-        restarts: Counter[int] = Counter()
-        # A call is the samples that the function gets at once, and a round is the calls that the
-        # child gets at once. Whatever fails in company runs again alone, to find the sample.
-        rounds: deque[list[Call]] = deque([[samples] if batched else [(i,) for i in samples]])
-        while rounds:
-            calls = rounds.popleft()
-            try:
-                for call, result in self.rule.run(calls, transcripts):
-                    self.report_progress()
-                    if not isinstance(result, str):
-                        scores.update(zip(call, result, strict=True))
-                    elif len(call) == 1:
-                        scores[call[0]] = Score(error=result)
-                    else:
-                        rounds.append([(i,) for i in call])
-            except Stopped as stop:
-                self.report_progress()
-                suspects = [i for call in stop.running for i in call]
-                restarts[(suspects or calls[0])[0]] += 1
-                if len(suspects) == 1:
-                    scores[suspects[0]] = self._blame(transcripts[suspects[0]], stop)
-                elif suspects:
-                    rounds.extend([(i,)] for i in suspects)
-                elif restarts[calls[0][0]] > 2:
-                    raise RunError(f"rewards.{self.name}: between calls, {stop}") from None
-                waiting = {i for later in rounds for call in later for i in call} | scores.keys()
-                if rest := [call for call in calls if call[0] not in waiting]:
-                    rounds.append(rest)
-        for i, count in restarts.items():
-            scores[i] = replace(scores[i], counts={**scores[i].counts, "restarts": count})
-        return [scores[i] for i in samples]
+        if isinstance(self.rule, InlineRule):
+            return self.rule.score(transcripts)
+        return super().score(transcripts)
 
-    def _blame(self, transcript: Transcript, stop: Stopped) -> Score:
+    def calls(self, samples: Batch) -> list[Batch]:
+        if not self.config.batched:
+            return batches(samples, 1)
+        if not self._overlaps:
+            return [samples]
+        groups = groupby(samples, lambda key: (key.step, key.group))
+        return [{key: samples[key] for key in keys} for _, keys in groups]
+
+    async def score_call(self, transcripts: list[Transcript]) -> list[Score] | Split:
+        assert isinstance(self.rule, Supervisor)
+        result = await self.rule.call(transcripts)
+        counts = {"restarts": restarts} if (restarts := self.rule.take_restarts()) else {}
+        if isinstance(result, list):
+            return [replace(result[0], counts={**result[0].counts, **counts}), *result[1:]]
+        if len(transcripts) > 1:  # What fails in company runs again alone, to find the sample.
+            return Split(1, counts)
+        if not isinstance(result, Blamed):
+            return [Score(error=result, counts=counts)]
         if self.config.on_error == "fail":
             # The run ends either way, so do not sit out the deadlines of the other samples.
-            raise scoring_error(self.name, transcript.row, str(stop)) from None
-        return Score(error=str(stop))
+            raise scoring_error(self.name, transcripts[0].row, result.reason)
+        return [Score(error=result.reason, counts=counts)]
+
+    async def release(self) -> None:
+        if isinstance(self.rule, Supervisor):
+            await self.rule.stop()
 
     def close(self) -> None:
-        self.rule.stop()
+        if isinstance(self.rule, InlineRule):
+            self.rule.stop()
+        else:
+            super().close()

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 
 from actors.errors import InputError, RunError
-from actors.rewards.rules.calls import Call, Caller, Event, describe
+from actors.rewards.rules.calls import Caller, Result, describe
 from actors.rewards.rules.signatures import BoundRule, Rule
 from actors.types.score import Score
 from actors.types.transcript import Transcript
 
 
 class InlineRule:
-    """Stands in for `RuleProcess`. As there, the rule gets copies, which it may change."""
+    """As in a child process, the rule gets copies, which it may change."""
 
     def __init__(self, role: str, rule: Rule) -> None:
         self.role = role
@@ -30,15 +30,42 @@ class InlineRule:
                 problem = f"cannot load {rule.function}: {describe(error)}"
                 raise InputError(f"{role}.function: {problem}") from None
 
-    def run(
-        self, calls: list[Call], transcripts: Sequence[Transcript]
-    ) -> Iterator[tuple[Call, list[Score] | str]]:
-        """Each call, with its scores or with the text of its exception."""
-        events: list[Event] = []
-        copies = deepcopy({call: [transcripts[i] for i in call] for call in calls})
+    def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
+        if self.rule.signature.batched and len(transcripts) > 1:
+            (whole,) = self._run([transcripts])
+            if not isinstance(whole, str):
+                return whole
+        results = self._run([[each] for each in transcripts])
+        return [Score(error=each) if isinstance(each, str) else each[0] for each in results]
+
+    def _run(self, calls: list[Sequence[Transcript]]) -> list[Result]:
+        calls = [deepcopy(call) for call in calls]
         with self._interruptible() as interrupts:
-            Caller(self.rule, self.runner, events.append, interrupts).run(copies)
-        return ((call, result) for call, result in events if result is not None)
+            caller = Caller(self.rule, self.runner, interrupts)
+            if self.rule.is_async:
+                return self.runner.run(self._run_together(caller, calls))
+            return [caller.call(call) for call in calls]
+
+    async def _run_together(
+        self, caller: Caller, calls: list[Sequence[Transcript]]
+    ) -> list[Result]:
+        waiting, results, errors = enumerate(calls), dict[int, Result](), list[BaseException]()
+
+        async def take_calls() -> None:
+            try:
+                for i, call in waiting:
+                    results[i] = await caller.call_async(call)
+            except BaseException as error:
+                # A TaskGroup would let the others run on first, into their own breakpoints.
+                errors.append(error)
+                for task in tasks:
+                    task.cancel()
+
+        tasks = [asyncio.create_task(take_calls()) for _ in calls[: self.rule.rule.concurrency]]
+        await asyncio.gather(*tasks, return_exceptions=True)
+        if errors:
+            raise errors[0]
+        return [results[i] for i in range(len(calls))]
 
     def stop(self) -> None:
         self.runner.close()

@@ -1,20 +1,21 @@
 """The parent's side of the process in which a rule runs."""
 
+import asyncio
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
-from typing import Any
+from typing import NamedTuple
 
 from actors.errors import InputError
-from actors.progress import report_progress
-from actors.rewards.rules.calls import Call
+from actors.rewards.rules.calls import Result
+from actors.rewards.rules.child import Overran, Report
 from actors.rewards.rules.signatures import Rule
-from actors.types.score import Score
 from actors.types.transcript import Transcript
 
 LOAD_SECONDS = 300.0
@@ -28,93 +29,131 @@ CHILD = (
 GUARD = "trap '' HUP INT TERM; read line; kill -s KILL 0"
 
 
-class Stopped(Exception):
-    """The child died or overran its deadline, while the calls in `running` were under way."""
+class Stopped(NamedTuple):
+    """In place of a call's result: the child died, or was silent for a whole deadline."""
 
-    def __init__(self, reason: str, running: list[Call]) -> None:
-        super().__init__(reason)
-        self.running = running
+    reason: str
+    suspects: int
+    """How many calls were under way."""
+    place: int | None
+    """This call's among them. None: it had not begun."""
 
 
 class RuleProcess:
-    """A child that has loaded the rule. One that was stopped is replaced at the next call."""
+    """A child that has loaded the rule. All its calls have to come from one event loop."""
 
-    def __init__(self, role: str, rule: Rule, deadline: float) -> None:
-        self.role, self.rule, self.deadline = role, rule, deadline
-        self.alive = False
-        self._start()
-
-    def run(
-        self, calls: list[Call], transcripts: Sequence[Transcript]
-    ) -> Iterator[tuple[Call, list[Score] | str]]:
-        """Yield each call as it ends, with its scores or with the text of its exception."""
-        if not self.alive:
-            self._start()
-            report_progress()
-        started: dict[Call, float] = {}
-        left = len(calls)
-        try:
-            self.connection.send({call: [transcripts[i] for i in call] for call in calls})
-            while left:
-                oldest = next(iter(started.values()), time.monotonic())
-                call, result = self._receive(oldest + self.deadline - time.monotonic())
-                if result is None:
-                    started[call] = time.monotonic()
-                else:
-                    del started[call]
-                    left -= 1
-                    yield call, result
-        except (EOFError, OSError) as error:
-            raise Stopped(self._explain(error, self.deadline), list(started)) from None
-        finally:
-            if left:
-                self.stop()
-
-    def stop(self) -> None:
-        """End the child and everything that it started."""
-        if not self.alive:
-            return
-        self.alive = False
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.guard.pid, signal.SIGKILL)
-        self.child.kill()  # It may have left the group.
-        self.child.wait()
-        self.guard.communicate()
-        self.connection.close()
-
-    def _start(self) -> None:
-        self.guard = subprocess.Popen(
+    def __init__(self, role: str, rule: Rule) -> None:
+        self._deadline = rule.deadline
+        self._numbers = itertools.count()
+        self._owed: dict[int, asyncio.Future[Result | Overran | Stopped]] = {}
+        self._begun: set[int] = set()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._silence: asyncio.TimerHandle | None = None
+        self._sender = ThreadPoolExecutor(1)  # A child that hangs reads nothing, and `send` blocks.
+        self._guard = subprocess.Popen(
             ["/bin/sh", "-c", GUARD], stdin=subprocess.PIPE, process_group=0
         )
-        self.connection, theirs = Pipe()
+        self._connection, theirs = Pipe()
         with theirs:
-            self.child = subprocess.Popen(
+            self._child = subprocess.Popen(
                 [sys.executable, "-u", "-c", CHILD, str(theirs.fileno()), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Our own output may be data, which a stray print would corrupt.
                 pass_fds=[theirs.fileno()],
-                process_group=self.guard.pid,
+                process_group=self._guard.pid,
             )
         self.alive = True
-        try:
-            self.connection.send(self.rule)
-            problem = self._receive(LOAD_SECONDS)
-        except (EOFError, OSError) as error:
-            problem = self._explain(error, LOAD_SECONDS)
-        if problem:
+        loaded = self._load(rule)
+        if isinstance(loaded, str):
             self.stop()
-            raise InputError(f"{self.role}.function: cannot load {self.rule.function}: {problem}")
+            raise InputError(f"{role}.function: cannot load {rule.function}: {loaded}")
+        self.is_async = loaded
 
-    def _receive(self, seconds: float) -> Any:
-        if not self.connection.poll(max(seconds, 0)):
-            raise TimeoutError
-        return self.connection.recv()
+    @property
+    def busy(self) -> bool:
+        return bool(self._owed)
 
-    def _explain(self, error: Exception, seconds: float) -> str:
+    async def call(self, transcripts: Sequence[Transcript]) -> Result | Overran | Stopped:
+        """Cancelling it ends the child, which may be in the middle of the call."""
+        if self._loop is None:
+            self._loop = asyncio.get_running_loop()
+            self._loop.add_reader(self._connection.fileno(), self._receive)
+        number = next(self._numbers)
+        answer = self._owed[number] = self._loop.create_future()
+        if len(self._owed) == 1:
+            self._listen()
         try:
-            status = self.child.wait(0 if isinstance(error, TimeoutError) else 5)
+            with contextlib.suppress(OSError):  # The reader finds out how it died.
+                message = (number, transcripts)
+                await self._loop.run_in_executor(self._sender, self._connection.send, message)
+            return await asyncio.shield(answer)
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self, reason: str = "the rule was stopped") -> None:
+        """End the child and everything that it started."""
+        if not self.alive:
+            return
+        self.alive = False
+        places = {number: place for place, number in enumerate(sorted(self._begun))}
+        for number, answer in self._owed.items():
+            answer.set_result(Stopped(reason, len(places), places.get(number)))
+        self._owed.clear()
+        if self._loop:
+            self._loop.remove_reader(self._connection.fileno())
+            self._listen()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        self._child.kill()  # It may have left the group.
+        self._child.wait()
+        self._guard.communicate()
+        self._sender.submit(self._connection.close)
+        self._sender.shutdown(wait=False)
+
+    def _load(self, rule: Rule) -> bool | str:
+        """Whether the rule is async, or why it did not load."""
+        try:
+            self._connection.send(rule)
+            if not self._connection.poll(LOAD_SECONDS):
+                return overran(LOAD_SECONDS)
+            loaded: bool | str = self._connection.recv()
+        except (EOFError, OSError):
+            return self._death()
+        return loaded
+
+    def _receive(self) -> None:
+        try:
+            report: Report = self._connection.recv()
+        except (EOFError, OSError):
+            self.stop(self._death())
+            return
+        if report:
+            number, result = report
+            if result is None:
+                self._begun.add(number)
+            else:
+                self._begun.remove(number)
+                self._owed.pop(number).set_result(result)
+        self._listen()
+
+    def _listen(self) -> None:
+        """Give the child one deadline from now to say something, if it owes anything."""
+        if self._silence:
+            self._silence.cancel()
+        if self._loop and self._owed:
+            reason = overran(self._deadline)
+            self._silence = self._loop.call_later(self._deadline, self.stop, reason)
+
+    def _death(self) -> str:
+        try:
+            status = self._child.wait(5)
         except subprocess.TimeoutExpired:
-            return f"the rule was stopped at its deadline of {seconds:g} s"
+            return "the rule closed the connection to its worker"
         if status < 0:
             return f"the rule's process died of signal {-status} ({signal.strsignal(-status)})"
         return f"the rule's process exited with status {status}"
+
+
+def overran(seconds: float) -> str:
+    return f"the rule was stopped at its deadline of {seconds:g} s"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from actors.rewards.columns import label, prompt_text, response_parts
+from actors.rewards.columns import completion, context, label, prompt_text, response_parts
 from actors.rewards.rules import builtin, source
 from actors.types.score import Score, as_number
 from actors.types.transcript import Transcript
@@ -25,6 +25,8 @@ class Rule:
     signature: str
     args: Mapping[str, Any]
     label_key: str
+    deadline: float
+    concurrency: int
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def _verl_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
 
 def openrlhf_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
     """Queries, prompts and labels. OpenRLHF's label for a row without one is empty text."""
-    prompts = [prompt_text(sample.row.given_prompt) for sample in batch]
+    prompts = [prompt_text(context(sample)) for sample in batch]
     queries = [prompt + sample.text for prompt, sample in zip(prompts, batch, strict=True)]
     return (queries, prompts, [label(sample.row, label_key, "") for sample in batch]), {}
 
@@ -66,7 +68,7 @@ def _trl_arguments(batch: Sequence[Transcript], label_key: str) -> Arguments:
     return (), {key: [sample.row.columns.get(key) for sample in batch] for key in keys} | {
         "prompts": [sample.row.given_prompt for sample in batch],
         "completions": [
-            sample.text if isinstance(sample.row.given_prompt, str) else [sample.message]
+            sample.text if isinstance(sample.row.given_prompt, str) else completion(sample)
             for sample in batch
         ],
         "completion_ids": [sample.action_ids.tolist() for sample in batch],
@@ -79,7 +81,7 @@ def _read_one(result: Any, count: int) -> list[Score]:
     if "score" not in result:
         raise ResultError(f"the result has the keys {list(result)}, and needs 'score'")
     others = {key: value for key, value in result.items() if key != "score"}
-    return [Score.of(result["score"], _logs(others))]
+    return [Score.of(result["score"], _logs(others), _reason(others))]
 
 
 def read_openrlhf(result: Any, count: int) -> list[Score]:
@@ -94,14 +96,17 @@ def read_openrlhf(result: Any, count: int) -> list[Score]:
         key: values if len(values := _as_list(found)) == count else [found] * count
         for key, found in logs.items()
     }
+    rewards = _one_each(result["rewards"], count)
+    extras = ({key: values[i] for key, values in spread.items()} for i in range(count))
     return [
-        Score.of(reward, _logs({key: values[i] for key, values in spread.items()}))
-        for i, reward in enumerate(_one_each(result["rewards"], count))
+        Score.of(reward, _logs(extra), _reason(extra))
+        for reward, extra in zip(rewards, extras, strict=True)
     ]
 
 
 def _read_trl(result: Any, count: int) -> list[Score]:
-    return [Score() if value is None else Score.of(value) for value in _one_each(result, count)]
+    values = _one_each(result, count)
+    return [Score() if value is None else _read_one(value, 1)[0] for value in values]
 
 
 def _as_list(found: Any) -> list[Any]:
@@ -123,6 +128,13 @@ def _logs(found: Mapping[Any, Any]) -> dict[str, float]:
     return {key: number for key, number in numbers.items() if number is not None}
 
 
+def _reason(found: Mapping[Any, Any]) -> str | None:
+    """The texts beside a score, each under its key unless that is `reason`."""
+    texts = {key: value for key, value in found.items() if isinstance(value, str) and value}
+    lines = (text if key == "reason" else f"{key}: {text}" for key, text in texts.items())
+    return "\n".join(lines) or None
+
+
 SIGNATURES = {
     "parley": Signature(_parley_arguments, _read_one, batched=False),
     "verl": Signature(_verl_arguments, _read_one, batched=False),
@@ -140,6 +152,7 @@ class BoundRule:
         self.rule = rule
         self.function = built_in or source.load(rule.function)
         self.signature = _BUILTIN if built_in else SIGNATURES[rule.signature]
+        self.is_async = inspect.iscoroutinefunction(self.function)
         self.read = self.signature.read
         parameters = inspect.signature(self.function).parameters.values()
         self.names = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
@@ -148,6 +161,9 @@ class BoundRule:
     def call(self, batch: Sequence[Transcript]) -> Any:
         """Call the function, with only those of the offered keywords that it takes."""
         positional, offered = self.signature.arguments(batch, self.rule.label_key)
+        if "messages" in self.names:  # Not for `**columns`, where it would hide the data's own.
+            conversations = [sample.messages for sample in batch]
+            offered["messages"] = conversations if self.signature.batched else conversations[0]
         filled = self.names[: len(positional)]
         keywords = {
             key: value

@@ -13,6 +13,17 @@ from actors.types.transcript import Row, Transcript
 REPOSITORY = Path(__file__).parents[2]
 
 
+class Episode(Transcript):
+    """Only what a rewarder may read of one."""
+
+    messages = [  # noqa: RUF012
+        {"role": role, "content": text}
+        for role, text in zip(
+            ["user", "assistant"] * 2, ["Guess.", "3", "Higher.", "7"], strict=True
+        )
+    ]
+
+
 def sample(response, prompt="Q: ", name="a sample", finish="eos", **columns):
     return Transcript(Row(prompt, columns, name), response.encode(), finish)
 

@@ -6,7 +6,7 @@ from actors.bridge import Row, Transcript
 from orchestrator.rewarding.protocols import ROUTES
 from tests.bridge.real_templates import call, tool
 from tests.bridge.vocabularies import chat
-from tests.rewards.samples import score, values
+from tests.rewards.samples import Episode, score, values
 from tests.servers import JudgeServer, RewardServer
 
 PROMPT = [
@@ -60,7 +60,7 @@ def test_a_judge_grades_a_prefill_and_its_continuation_as_one_response():
     assert judged(sample) == {"prompt": "user: Rain?", "response": "I think so"}
 
 
-EPISODE = chat("Guess.", "3", "Higher.", "7")
+EPISODE = Episode.messages
 EPISODE_RULES = """
 def own(prompt, response, messages):
     return {"score": 1, "reason": repr((prompt, response, messages))}
@@ -71,12 +71,6 @@ def unnamed(prompt, response, **columns):
 def trl(completions, messages):
     return [own("", *each) for each in zip(completions, messages)]
 """
-
-
-class Episode(Transcript):
-    """Only what a rewarder may read of one."""
-
-    messages = EPISODE
 
 
 def test_a_rule_that_names_messages_gets_the_whole_conversation(tmp_path):

@@ -124,7 +124,7 @@ def group(*responses, step=1, number=0):
 
 
 async def called(rules, response, times=1):
-    while len(rules.calls(response)) < times:  # noqa: ASYNC110
+    while len(rules.calls(response)) < times:
         await asyncio.sleep(0.01)
 
 

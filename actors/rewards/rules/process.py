@@ -79,7 +79,7 @@ class RuleProcess:
             self._loop = asyncio.get_running_loop()
             self._loop.add_reader(self._connection.fileno(), self._receive)
         number = next(self._numbers)
-        answer = self._owed[number] = self._loop.create_future()
+        answer = self._owed[number] = asyncio.Future[Result | Overran | Stopped]()
         if len(self._owed) == 1:
             self._listen()
         try:

@@ -245,9 +245,13 @@ class EndpointRewarder(StreamingRewarder):
     waits_are_bounded = True
 
     def __init__(self, name: str, config: EndpointConfig, url: str, batch_size: int) -> None:
-        super().__init__(name, config, config.concurrency)
+        super().__init__(name, config)
         self.endpoint = Endpoint(name, url, config)
         self._batch_size = batch_size
+
+    @property
+    def slots(self) -> int:
+        return self.endpoint.config.concurrency
 
     def calls(self, samples: Batch) -> list[Batch]:
         self.endpoint.abandoned = None  # New samples try again a server that was given up.

@@ -63,12 +63,16 @@ class StreamingRewarder(Rewarder):
     waits_are_bounded: ClassVar[bool] = False
     """Each has a limit of its own, so a worker whose loop answers is not hung."""
 
-    def __init__(self, name: str, config: RewarderConfig, slots: int) -> None:
+    def __init__(self, name: str, config: RewarderConfig) -> None:
         super().__init__(name, config)
-        self._slots = slots
         self._stream = _Stream(None)
         self._progressed = time.monotonic()
         self._loop = _Loop(f"rewards.{name}")
+
+    @property
+    @abstractmethod
+    def slots(self) -> int:
+        """How many calls may be under way."""
 
     @abstractmethod
     def calls(self, samples: Batch) -> list[Batch]:
@@ -132,7 +136,7 @@ class StreamingRewarder(Rewarder):
         if others_idle and not scores:
             returned = [key for call in stream.waiting for key in call]
             stream.waiting.clear()
-        return Exchange(scores, len(stream.running) >= self._slots, returned)
+        return Exchange(scores, len(stream.running) >= self.slots, returned)
 
     async def _begin(self, epoch: int | None) -> _Stream:
         old, new = self._stream, _Stream(epoch)
@@ -154,7 +158,7 @@ class StreamingRewarder(Rewarder):
             stream.running.remove(task)
             self._fill(stream)
 
-        while (calls := stream.again or stream.waiting) and len(stream.running) < self._slots:
+        while (calls := stream.again or stream.waiting) and len(stream.running) < self.slots:
             stream.running.add(task := asyncio.create_task(self._run(stream, calls.popleft())))
             task.add_done_callback(end)
         if not stream.running:

@@ -17,10 +17,8 @@ class Episode(Transcript):
     """Only what a rewarder may read of one."""
 
     messages = [  # noqa: RUF012
-        {"role": role, "content": text}
-        for role, text in zip(
-            ["user", "assistant"] * 2, ["Guess.", "3", "Higher.", "7"], strict=True
-        )
+        {"role": ["user", "assistant"][i % 2], "content": text}
+        for i, text in enumerate(["Guess.", "3", "Higher.", "7"])
     ]
 
 

@@ -252,3 +252,10 @@ def test_the_rate_limit_holds_across_steps():
         streamed(it, 1, keyed("a"))
         assert not any(it.exchange(0, keyed("a", step=step)).scores for step in range(2, 8))
     assert len(server.requests) == 1
+
+
+def test_a_full_pipe_does_not_hold_up_the_deadline_of_a_call_that_hangs(rules):
+    with rewarder("rule", function=rules.plain, deadline=1, on_error="drop") as it:
+        hung, *rest = streamed(it, 9, keyed("gate", *["x" * 200_000, "a"] * 4)).values()
+    assert "deadline" in hung.error
+    assert values(rest) == [200_000, 1] * 4

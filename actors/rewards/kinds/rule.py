@@ -16,6 +16,8 @@ from actors.settings import REQUIRED, bounded, local_file
 from actors.types.score import Score
 from actors.types.transcript import Transcript
 
+_PIPELINED = 16
+
 
 @dataclass(kw_only=True)
 class RuleConfig(RewarderConfig):
@@ -52,6 +54,7 @@ class RuleRewarder(StreamingRewarder):
 
     def __init__(self, name: str, config: RuleConfig, inline: bool = False) -> None:
         """With `inline` the rule runs in the calling thread, without a deadline, for debugging."""
+        super().__init__(name, config)
         rule = Rule(
             config.function,
             config.signature,
@@ -65,7 +68,6 @@ class RuleRewarder(StreamingRewarder):
             InlineRule(role, rule) if inline else Supervisor(role, rule, self.report_progress)
         )
         self._overlaps = isinstance(self.rule, Supervisor) and self.rule.is_async
-        super().__init__(name, config, config.concurrency if self._overlaps else 1)
 
     @classmethod
     def check(cls, name: str, config: RuleConfig, columns: Collection[str] | None) -> list[str]:
@@ -84,6 +86,13 @@ class RuleRewarder(StreamingRewarder):
         if isinstance(self.rule, InlineRule):
             return self.rule.score(transcripts)
         return super().score(transcripts)
+
+    @property
+    def slots(self) -> int:
+        if self._overlaps:
+            return self.config.concurrency
+        # A call that waits in the child's pipe saves a round trip, but no other worker can take it.
+        return 1 if self.config.batched or self.config.workers > 1 else _PIPELINED
 
     def calls(self, samples: Batch) -> list[Batch]:
         if not self.config.batched:

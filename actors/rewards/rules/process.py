@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import itertools
 import os
+import pickle
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing import Pipe
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from actors.rewards.rules.signatures import Rule
 from actors.types.transcript import Transcript
 
 LOAD_SECONDS = 300.0
+_PIPE_BYTES = 64 * 2**10  # Linux gives a socket pair three times that.
+_FRAME_BYTES = 1024  # What the kernel charges for a message, beyond its content.
 CHILD = (
     "import sys; descriptor, *sys.path = sys.argv[1:]; del sys.argv[1:];"
     "from actors.rewards.rules.child import main; main(int(descriptor))"
@@ -49,7 +52,11 @@ class RuleProcess:
         self._begun: set[int] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._silence: asyncio.TimerHandle | None = None
-        self._sender = ThreadPoolExecutor(1)  # A child that hangs reads nothing, and `send` blocks.
+        self._sender = ThreadPoolExecutor(1)
+        self._sending: Future[None] | None = None
+        self._unread: dict[int, int] = {}
+        """The bytes of each call that has not begun."""
+        self._backlog = 0
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", GUARD], stdin=subprocess.PIPE, process_group=0
         )
@@ -79,15 +86,22 @@ class RuleProcess:
             self._loop = asyncio.get_running_loop()
             self._loop.add_reader(self._connection.fileno(), self._receive)
         number = next(self._numbers)
-        answer = self._owed[number] = asyncio.Future[Result | Overran | Stopped]()
+        message = pickle.dumps((number, transcripts))
+        answer = asyncio.Future[Result | Overran | Stopped]()
+        self._owed[number] = answer
         if len(self._owed) == 1:
             self._listen()
-        try:
+        # A child that hangs reads nothing. So what might fill the pipe is sent by another thread.
+        self._unread[number] = size = len(message) + _FRAME_BYTES
+        self._backlog += size
+        if self._backlog <= _PIPE_BYTES and (self._sending is None or self._sending.done()):
             with contextlib.suppress(OSError):  # The reader finds out how it died.
-                message = (number, transcripts)
-                await self._loop.run_in_executor(self._sender, self._connection.send, message)
-            return await asyncio.shield(answer)
-        except BaseException:
+                self._connection.send_bytes(message)
+        else:
+            self._sending = self._sender.submit(self._connection.send_bytes, message)
+        try:
+            return await answer
+        except asyncio.CancelledError:
             self.stop()
             raise
 
@@ -98,7 +112,8 @@ class RuleProcess:
         self.alive = False
         places = {number: place for place, number in enumerate(sorted(self._begun))}
         for number, answer in self._owed.items():
-            answer.set_result(Stopped(reason, len(places), places.get(number)))
+            if not answer.cancelled():
+                answer.set_result(Stopped(reason, len(places), places.get(number)))
         self._owed.clear()
         if self._loop:
             self._loop.remove_reader(self._connection.fileno())
@@ -132,9 +147,11 @@ class RuleProcess:
             number, result = report
             if result is None:
                 self._begun.add(number)
+                self._backlog -= self._unread.pop(number)
             else:
                 self._begun.remove(number)
-                self._owed.pop(number).set_result(result)
+                if not (answer := self._owed.pop(number)).cancelled():
+                    answer.set_result(result)
         self._listen()
 
     def _listen(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -193,8 +194,8 @@ def test_a_rules_concurrency_holds_across_steps(rules):
 def test_an_async_call_that_overruns_costs_its_neighbours_nothing(rules, response, restarts):
     with rewarder("rule", function=rules.overlapping, deadline=2, on_error="drop") as it:
         it.exchange(0, keyed(response))
-        for _ in range(25):  # The neighbour begins in the second half of the deadline.
-            it.exchange(0, {})
+        rules.await_call(it, response)
+        time.sleep(1.2)  # The neighbour begins in the second half of the deadline.
         (late,) = streamed(it, 1, keyed("gate", step=2)).values()
         rules.open("gate")
         rest = list(streamed(it, 2, keyed("a", step=3)).values())

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from actors.config import WorkersConfig
+from actors.rewards.streaming import POLL_SECONDS, Batch, Exchange
 from actors.roles.rollout import LONGEST_CALL, SHORTEST_CALL
 from actors.types.batches import Update, Weighted
 from actors.types.score import Score
@@ -88,7 +89,17 @@ class StandIn:
         self.sender = self
         self._name = name
         self._wakes = wakes
+        self._scoring: dict[Key, float] = {}
         self._engine = Engine(workload)
+
+    def exchange(self, epoch: int, samples: Batch, others_idle: bool) -> Exchange:
+        now = asyncio.get_running_loop().time()
+        self._scoring |= dict.fromkeys(samples, now + SCORE)
+        self.seconds = min(max(max(self._scoring.values()) - now, 0), POLL_SECONDS)
+        ended = [key for key, end in self._scoring.items() if end <= now + self.seconds + 1e-9]
+        for key in ended:
+            del self._scoring[key]
+        return Exchange(dict.fromkeys(ended, Score(1.0)))
 
     def wake(self) -> None:
         self._wakes.append(self._name)

@@ -14,7 +14,7 @@ def shorten(text: str, limit: int) -> str:
 
 def reason_of(score: Score) -> str | None:
     """Why a rewarder gave that score, or none."""
-    reason = score.error
+    reason = score.error or score.reason
     return shorten(reason, _REASON_CHARACTERS) if reason else None
 
 

@@ -268,12 +268,12 @@ def test_a_stand_in_score_does_not_hide_that_a_rewarder_fails_on_everything(tmp_
 
 
 def test_a_wait_for_a_server_is_shown_and_does_not_hold_up_a_stop(tmp_path, monkeypatch):
-    genuine, calls = RewarderClient._call, itertools.count(1)
+    genuine = RewarderClient._call
 
     async def call(client, replica, items):
-        if next(calls) == 3:
+        if any(each.key.step == 3 for each in items):
             os.kill(os.getpid(), signal.SIGTERM)
-            replica = SimpleNamespace(call=lambda method: asyncio.sleep(3600))
+            replica = SimpleNamespace(call=lambda method, concurrent: asyncio.sleep(3600))
         return await genuine(client, replica, items)
 
     monkeypatch.setattr(RewarderClient, "_call", call)

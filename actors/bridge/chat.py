@@ -50,9 +50,12 @@ class Chat:
             turns.append({"role": "user", "content": "\n\n".join(waiting)})
         return turns
 
-    def opening(self, prompt: Prompt, tools: Tools = ()) -> str:
-        """An arranged prompt, up to where the response starts."""
-        if isinstance(prompt, list) and is_prefilled(prompt):
+    def opening(self, prompt: Prompt, tools: Tools = (), *, prefills: bool = True) -> str:
+        """An arranged prompt, up to where the response starts.
+
+        Unless it `prefills`, an assistant's last turn is closed, and another one opens.
+        """
+        if prefills and isinstance(prompt, list) and is_prefilled(prompt):
             *before, start = prompt
             if "reasoning_content" in start and not start["content"]:
                 start = start | {"reasoning_content": start["reasoning_content"] + STAND_IN}
@@ -124,9 +127,13 @@ class Chat:
             REASONING: "Move it into the message's content, in the model's own tags",
             SYSTEM: f"Set {setting('system_messages')} to merge or drop",
         }.get(lost[0], f"Set {setting('tool_messages')} to text")
-        raise InputError(
-            f"{self._vocabulary.role}: the chat template leaves out {lost[0]}. "
-            f"{fix}, or set {setting('template')} to one that writes everything."
+        raise self.omission(lost[0], fix)
+
+    def omission(self, part: str, fix: str = "") -> InputError:
+        start = f"{fix}, or set" if fix else "Set"
+        return InputError(
+            f"{self._vocabulary.role}: the chat template leaves out {part}. "
+            f"{start} {self.template.setting('template')} to one that writes everything."
         )
 
     @cached_property
@@ -182,8 +189,7 @@ class Chat:
         """Without what a template writes once the model has stopped, such as a line break."""
         if not text.endswith(after_answer):  # A tool call may end in a token of its own.
             text = text.rstrip()
-            last = self._segmenter.last_control(text)
-            return text if last and text.endswith(last) else text + self.terminator
+            return text if self._segmenter.final_control(text) else text + self.terminator
         text = text.removesuffix(after_answer)
         if self._config.terminator is not None:
             return text + self.terminator

@@ -1,17 +1,22 @@
 """What all codecs share: encoding a prompt within a budget, and counting what a crossing cost."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from actors.bridge.chat import Chat
+from actors.bridge.continuation import OBSERVATION, Continuation, probes
 from actors.bridge.cutting import shorten
+from actors.bridge.ids import drop_oldest, join
 from actors.bridge.messages import is_prefilled
-from actors.bridge.vocabulary import Vocabulary
+from actors.bridge.sequences import EncodedTurn, lay_out
+from actors.bridge.template import QUESTION
+from actors.bridge.vocabulary import NO_LIMIT, Vocabulary
 from actors.config import TextConfig
 from actors.errors import InputError, ParleyError
-from actors.types.transcript import Ints, Prompt, Tokens, Tools, Transcript
+from actors.types.transcript import Ints, Message, Prompt, Tokens, Tools, Transcript
 
 
 class ContextOverflow(ParleyError):
@@ -31,6 +36,7 @@ class Codec:
         self.vocabulary = vocabulary
         self._segmenter = vocabulary.segmenter
         self._chat = Chat(vocabulary, config)
+        self._continuation = Continuation(self._chat, self._segmenter)
         # As in transformers, a decoder's template writes all of its special tokens itself.
         framed = not (self._chat.templated and vocabulary.causal)
         self._before, self._after = vocabulary.frame if framed else ([], [])
@@ -41,6 +47,16 @@ class Codec:
         self._chat.opening(arranged, tools)
         self._chat.require_whole(arranged[:-1] if is_prefilled(arranged) else arranged, tools)
         self._response_ids(prompt, "answer")
+
+    def check_episode(self, tools: Tools = ()) -> None:
+        """Raise InputError if the template cannot write a second turn, or these tools' results."""
+        self.check([QUESTION], tools)
+        for kind, (turn, observed) in probes(tools).items():
+            if not self._writes(turn, observed, tools):
+                raise self._chat.omission(kind)
+
+    def _writes(self, turn: Message, observed: Message, tools: Tools) -> bool:
+        return OBSERVATION in self._continuation.after(turn, [observed], tools)
 
     def prompt_length(self, prompt: Prompt, tools: Tools = ()) -> int:
         """Tokens in the prompt, uncut."""
@@ -73,12 +89,34 @@ class Codec:
             ids = self._opening_ids(kept, tools)
         return Fitted(drop_oldest(ids, budget, keep=len(self._before)), True, kept)
 
-    def _fit_sampled_prompt(self, transcript: Transcript, budget: int) -> Fitted:
+    def _fit_sampled_prompt(self, turn: Transcript, budget: int) -> Fitted:
         """For a role with the policy's vocabulary: the policy's own ids, where they fit."""
-        if len(transcript.prompt_ids) <= budget:
-            return Fitted(transcript.prompt_ids, False, transcript.row.prompt)
-        row = transcript.row
-        return self._fit_prompt(row.prompt, row.tools, budget)._replace(cut=True)
+        if len(turn.prompt_ids) <= budget or turn.after is not None:
+            return Fitted(turn.prompt_ids, False, turn.prompt)
+        return self._fit_prompt(turn.prompt, turn.tools, budget)._replace(cut=True)
+
+    def _shown(self, turns: Sequence[Transcript], budgets: Sequence[int], end: str) -> list[Fitted]:
+        """What this role reads before each turn. Its `end` follows a turn that ended by itself."""
+        shown, tools = [], list[Tools]()
+        for turn, budget in zip(turns, budgets, strict=True):
+            tools.append(turn.tools if turn.after is None else tools[turn.after])
+            if turn.fingerprint == self.vocabulary.fingerprint:
+                shown.append(self._fit_sampled_prompt(turn, budget))
+            elif turn.after is None:
+                shown.append(self._fit_prompt(turn.prompt, tools[-1], budget))
+            else:
+                previous = turns[turn.after]
+                ending = end if previous.finish == "eos" else previous.tail.decode(errors="replace")
+                ids = self._appended_ids(previous.message, ending, turn.observed, tools[-1])
+                shown.append(Fitted(ids, False, turn.prompt))
+        return shown
+
+    def _appended_ids(
+        self, previous: Message, ending: str, observed: list[Message], tools: Tools
+    ) -> Ints:
+        """From the end of a turn to the start of the next. `ending` is how it stopped, sealed."""
+        between = self._continuation.between(previous, observed, tools)
+        return self._segmenter.encode_after(ending, self._continuation.unwritten(between, ending))
 
     def _response_ids(self, prompt: Prompt, text: str) -> Ints:
         """This role's usual encoding of a response, without a terminator."""
@@ -90,14 +128,28 @@ class Codec:
     def _tokens(self, prompt: Fitted, response: Ints, reads: ArrayLike, raw: bytes = b"") -> Tokens:
         """`raw` is the response's bytes, if they were decoded on the way."""
         ids = join(prompt.ids, response)
-        unknown = self._segmenter.unknown_id
-        counts = {
-            "cut": int(prompt.cut),
-            "unknown": 0 if unknown is None else int(np.count_nonzero(ids == unknown)),
-            "response_tokens": len(response),
-            "invalid_bytes": len(raw) - len(raw.decode(errors="ignore").encode()),
-        }
+        counts = self._counts(ids, prompt.cut, len(response), [raw])
         return Tokens(ids, len(prompt.ids), np.asarray(reads, np.int32), counts)
+
+    def _sequences(self, turns: Sequence[EncodedTurn], longest: int = NO_LIMIT) -> list[Tokens]:
+        sequences = []
+        for draft in lay_out(turns):
+            ids, stretches = join(*draft.parts)[:longest], draft.stretches
+            reads = join(*(turns[each.turn].reads + each.start for each in stretches))
+            written = sum(min(each.stop, longest) - each.start for each in stretches)
+            raws = [turns[each.turn].raw for each in stretches]
+            counts = self._counts(ids, draft.cut, written, raws)
+            sequences.append(Tokens(ids, draft.prompt_length, reads, counts, stretches=stretches))
+        return sequences
+
+    def _counts(self, ids: Ints, cut: bool, written: int, raws: list[bytes]) -> dict[str, float]:
+        unknown = self._segmenter.unknown_id
+        return {
+            "cut": int(cut),
+            "unknown": 0 if unknown is None else int(np.count_nonzero(ids == unknown)),
+            "response_tokens": written,
+            "invalid_bytes": sum(len(r) - len(r.decode(errors="ignore").encode()) for r in raws),
+        }
 
     def _require_causal(self, reason: str) -> None:
         if not self.vocabulary.causal:
@@ -113,26 +165,3 @@ class Codec:
             f"{role}: the response to {name} needs a context of {needed} tokens, "
             f"and the limit is {self.vocabulary.context}"
         )
-
-
-def join(*parts: ArrayLike) -> Ints:
-    return np.concatenate([np.asarray(part, np.int32) for part in parts])
-
-
-def common_length(first: Ints, second: Ints) -> int:
-    """How many leading ids two sequences share."""
-    length = min(len(first), len(second))
-    return int(np.argmax(np.append(first[:length] != second[:length], True)))
-
-
-def drop_oldest(ids: Ints, budget: int, keep: int) -> Ints:
-    """At most `budget` ids: the first `keep`, if that leaves room, and then the latest."""
-    if len(ids) <= budget:
-        return ids
-    keep = min(keep, budget - 1)
-    return join(ids[:keep], ids[len(ids) - budget + keep :])
-
-
-def predicting(prompt: Fitted, count: int) -> Ints:
-    """[count] The positions whose next tokens are the first `count` after the prompt."""
-    return np.arange(len(prompt.ids) - 1, len(prompt.ids) - 1 + count, dtype=np.int32)

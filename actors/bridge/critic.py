@@ -4,7 +4,9 @@ import codecs
 
 import numpy as np
 
-from actors.bridge.codec import Codec, predicting
+from actors.bridge.codec import Codec
+from actors.bridge.ids import predicting
+from actors.bridge.sequences import EncodedTurn
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
 from actors.types.transcript import Ints, Tokens, Transcript
@@ -23,30 +25,36 @@ class CriticCodec(Codec):
         self._known: dict[str, list[int]] = {}
 
     def prompt_budget(self, policy_fingerprint: str) -> int:
-        """Tokens for the prompt. Were it to depend on the response, so would every value."""
+        """Tokens before a turn. Were it to depend on the response, so would every value."""
         context = self.vocabulary.context
         if policy_fingerprint == self.vocabulary.fingerprint and self._max_new_tokens < context:
             return context - self._max_new_tokens
         return max(context - _INFLATION * self._max_new_tokens, context // 4, 1)
 
-    def encode(self, transcript: Transcript) -> Tokens:
+    def sequences(self, transcript: Transcript) -> list[Tokens]:
         """One read for each action, at the last position before that action's text."""
-        budget = self.prompt_budget(transcript.fingerprint)
-        if transcript.fingerprint == self.vocabulary.fingerprint:
-            prompt = self._fit_sampled_prompt(transcript, budget)
-            response, raw = transcript.action_ids, b""
-            reads = predicting(prompt, len(response))
-        else:
-            row = transcript.row
-            prompt, raw = self._fit_prompt(row.prompt, row.tools, budget), transcript.sampled
-            response, starts = self._encode_actions(transcript)
-            reads = starts + len(prompt.ids) - 1
-        if len(reads) and reads[-1] >= self.vocabulary.context:
-            raise self._overflow(transcript.row.name, int(reads[-1]) + 1)
+        turns, budget = transcript.turns, self.prompt_budget(transcript.fingerprint)
+        encoded = []
+        for turn, shown in zip(turns, self._shown(turns, [budget] * len(turns), ""), strict=True):
+            if turn.fingerprint == self.vocabulary.fingerprint:
+                response, reads, raw = turn.action_ids, predicting(0, len(turn.action_ids)), b""
+            else:
+                response, starts = self._encode_actions(turn)
+                reads, raw = starts - 1, turn.sampled
+            encoded.append(
+                EncodedTurn(turn.after, shown.ids, response, reads, budget, shown.cut, raw)
+            )
         # Nothing reads the last action, so it is no loss if that does not fit.
-        return self._tokens(
-            prompt, response[: self.vocabulary.context - len(prompt.ids)], reads, raw
-        )
+        sequences = self._sequences(encoded, longest=self.vocabulary.context)
+        needed = max(int(tokens.reads.max(initial=0)) + 1 for tokens in sequences)
+        if needed > self.vocabulary.context:
+            raise self._overflow(transcript.row.name, needed)
+        return sequences
+
+    def encode(self, transcript: Transcript) -> Tokens:
+        """For an episode of one sequence."""
+        (tokens,) = self.sequences(transcript)
+        return tokens
 
     def _encode_actions(self, transcript: Transcript) -> tuple[Ints, Ints]:
         """The response's ids [tokens], and how many of them precede each action [actions].
@@ -57,7 +65,7 @@ class CriticCodec(Codec):
         if len(self._known) > _REMEMBERED:
             self._known.clear()
         sampled, decoded = transcript.sampled, 0
-        lead = self._chat.lead(transcript.row.prompt)
+        lead = self._chat.lead(transcript.prompt)
         ids: list[int] = []
         starts = []
         for end in transcript.ends.tolist():

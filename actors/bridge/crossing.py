@@ -1,13 +1,14 @@
 """Encoding a batch for a role that may be unable to fit some of it."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from actors.bridge.codec import ContextOverflow
 from actors.errors import RunError
-from actors.types.trajectory import Dropped
-from actors.types.transcript import Transcript
+from actors.types.trajectory import Counts, Dropped
+from actors.types.transcript import Tokens, Transcript
 
 T = TypeVar("T")
 
@@ -31,3 +32,11 @@ def cross(
                 ) from None
             dropped[index] = Dropped(role, str(overflow))
     return encoded, dropped, (time.perf_counter() - began) / max(len(transcripts), 1)
+
+
+def total_counts(sequences: Sequence[Tokens], seconds: float) -> Counts:
+    """What one episode's crossing cost. However often it was cut, it is one cut sample."""
+    total: Counter[str] = Counter()
+    for tokens in sequences:
+        total.update(tokens.counts)
+    return {**total, "cut": min(total["cut"], 1), "seconds": seconds}

@@ -2,9 +2,10 @@
 
 import json
 import reprlib
+from itertools import groupby
 from typing import Any, cast
 
-from actors.types.transcript import Message, Prompt, Reply, Tools
+from actors.types.transcript import Message, Prompt, Reply, Tools, Transcript
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 SYSTEM_ROLES = ("system", "developer")
@@ -73,6 +74,19 @@ def whole_turn(prompt: Prompt, reply: Message) -> tuple[Prompt, Message]:
     return prompt[:-1], turn
 
 
+def history(transcript: Transcript) -> Prompt:
+    """The conversation that an episode's last turn answers. For a single response, its prompt."""
+    *earlier, last = transcript.lineage
+    if not earlier:
+        return last.prompt
+    messages: list[Message] = []
+    for turn in earlier:
+        before, whole = whole_turn(turn.observed, turn.message)
+        messages += [*cast(list[Message], before), whole]
+    # An earlier answer must not pass for a prefill of the last one.
+    return messages + (last.observed or [{"role": "user", "content": ""}])
+
+
 def with_reasoning_as_text(turn: Message) -> Message:
     """In the tags that most reasoning models write into their text."""
     written = turn.copy()
@@ -116,6 +130,12 @@ def tools_in_text(messages: list[Message], tools: Tools) -> list[Message]:
     if tools:
         turns[0] = turns[0] | {"content": f"{tools_as_text(tools)}\n\n{turns[0]['content']}"}
     return turns
+
+
+def as_dialogue(messages: list[Message], tools: Tools) -> list[Message]:
+    """In the form that every template takes: text alone, and no speaker twice in a row."""
+    runs = groupby(tools_in_text(messages, tools), lambda turn: turn["role"])
+    return [Message(role=role, content="\n\n".join(map(as_text, run))) for role, run in runs]
 
 
 def show(value: Any) -> str:

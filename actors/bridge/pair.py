@@ -5,8 +5,9 @@ from itertools import groupby
 
 import numpy as np
 
-from actors.bridge.codec import Fitted, join
-from actors.bridge.messages import as_text, whole_turn
+from actors.bridge.codec import Fitted
+from actors.bridge.ids import join
+from actors.bridge.messages import as_text, history, whole_turn
 from actors.bridge.scorer import ScorerCodec
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
@@ -31,12 +32,15 @@ class PairCodec(ScorerCodec):
     def check(self, prompt: Prompt, tools: Tools = ()) -> None:
         """Any prompt can be written as plain text."""
 
+    def check_episode(self, tools: Tools = ()) -> None:
+        """So can any conversation."""
+
     def prompt_length(self, prompt: Prompt, tools: Tools = ()) -> int:
         return len(self._text_ids(self._chat.arrange(prompt)))
 
     def encode(self, transcript: Transcript) -> Tokens:
-        """One read, at the last position. Only the prompt is ever cut, from its start."""
-        prompt, reply = whole_turn(self._chat.arrange(transcript.row.prompt), transcript.message)
+        """One read, at the end. The first text is all before the last turn. Only that is cut."""
+        prompt, reply = whole_turn(self._chat.arrange(history(transcript)), transcript.message)
         first, second = self._text_ids(prompt), self._text_ids([reply])
         needed = len(second) + sum(len(ids) for text, _, ids in self._frame if text is None)
         if needed > self.vocabulary.context:

@@ -5,7 +5,9 @@ import unicodedata
 
 import numpy as np
 
-from actors.bridge.codec import Codec, join, predicting
+from actors.bridge.codec import Codec
+from actors.bridge.ids import join, predicting
+from actors.bridge.sequences import EncodedTurn
 from actors.bridge.vocabulary import Vocabulary
 from actors.config import TextConfig
 from actors.errors import InputError
@@ -33,29 +35,38 @@ class ReferenceCodec(Codec):
         if policy_fingerprint != vocabulary.fingerprint:
             self._require_lossless()
 
+    def sequences(self, transcript: Transcript) -> tuple[list[Tokens], Spans]:
+        """One read for each of the reference's own tokens of each turn."""
+        turns, shared = transcript.turns, transcript.fingerprint == self.vocabulary.fingerprint
+        responses, spans = zip(*(self._response(turn, shared) for turn in turns), strict=True)
+        budgets = [self.vocabulary.context - len(response) for response in responses]
+        if min(budgets) < 1:
+            raise self._overflow(transcript.row.name, max(map(len, responses)) + 1)
+        prompts = self._shown(turns, budgets, self._chat.terminator)
+        encoded = []
+        for turn, shown, response, budget in zip(turns, prompts, responses, budgets, strict=True):
+            reads, raw = predicting(0, len(response)), b"" if shared else turn.sampled
+            encoded.append(
+                EncodedTurn(turn.after, shown.ids, response, reads, budget, shown.cut, raw)
+            )
+        return self._sequences(encoded), Spans.joined(spans)
+
     def encode(self, transcript: Transcript) -> tuple[Tokens, Spans]:
-        """One read for each of the reference's own tokens of the response."""
-        shared = transcript.fingerprint == self.vocabulary.fingerprint
+        """For an episode of one sequence."""
+        (tokens,), spans = self.sequences(transcript)
+        return tokens, spans
+
+    def _response(self, turn: Transcript, shared: bool) -> tuple[Ints, Spans]:
         if shared:
-            response, spans = transcript.action_ids, Spans.identity(len(transcript.action_ids))
-        else:
-            response, ends = self._locate(transcript)
-            if transcript.finish == "eos" and len(transcript.ends):
-                response = join(response, self._terminator_ids())
-            spans = Spans.between(transcript.ends, ends, len(response))
-        budget = self.vocabulary.context - len(response)
-        if budget < 1:
-            raise self._overflow(transcript.row.name, len(response) + 1)
-        if shared:
-            prompt, raw = self._fit_sampled_prompt(transcript, budget), b""
-        else:
-            row = transcript.row
-            prompt, raw = self._fit_prompt(row.prompt, row.tools, budget), transcript.sampled
-        return self._tokens(prompt, response, predicting(prompt, len(response)), raw), spans
+            return turn.action_ids, Spans.identity(len(turn.action_ids))
+        response, ends = self._locate(turn)
+        if turn.finish == "eos" and len(turn.ends):
+            response = join(response, self._terminator_ids())
+        return response, Spans.between(turn.ends, ends, len(response))
 
     def _locate(self, transcript: Transcript) -> tuple[Ints, Ints]:
         """The text's ids [tokens], and where in `sampled` each ends, or -1 [tokens]."""
-        lead = self._chat.lead(transcript.row.prompt) if transcript.sampled else ""
+        lead = self._chat.lead(transcript.prompt) if transcript.sampled else ""
         raw = lead.encode() + transcript.sampled
         ids, offsets = self._segmenter.locate(raw.decode(errors="replace"), more=True)
         ends = np.cumsum(self._segmenter.widths[ids], dtype=np.int32)

@@ -1,8 +1,12 @@
 """A reward model's side: the conversation exactly as that model would be given it alone."""
 
-from actors.bridge.codec import Codec, Fitted, common_length, drop_oldest, join
+from actors.bridge.codec import Codec, Fitted
+from actors.bridge.continuation import OBSERVATION
 from actors.bridge.cutting import shorten
-from actors.bridge.messages import whole_turn
+from actors.bridge.ids import common_length, drop_oldest, join
+from actors.bridge.messages import as_dialogue, history, whole_turn, with_calls_as_text
+from actors.bridge.template import QUESTION
+from actors.errors import InputError
 from actors.types.transcript import Ints, Message, Prompt, Tokens, Tools, Transcript
 
 _ANSWER: Message = {"role": "assistant", "content": "answer"}
@@ -14,10 +18,28 @@ class ScorerCodec(Codec):
         self._chat.opening(before, tools)
         self._chat.exchange(before, reply, tools)
 
+    def _writes(self, turn: Message, observed: Message, tools: Tools) -> bool:
+        text = self._chat.exchange(*self._whole([QUESTION, turn, observed], _ANSWER, tools), tools)
+        # A template may be made to show the response alone.
+        return OBSERVATION in text or QUESTION["content"] not in text
+
     def encode(self, transcript: Transcript) -> Tokens:
-        """One read, at the last position. Only the prompt is ever cut, and no prefill."""
-        context, tools = self.vocabulary.context, transcript.row.tools
-        kept, reply = self._whole(transcript.row.prompt, transcript.message, tools)
+        """One read, at the last position. Only what precedes the last turn is ever cut."""
+        prompt, reply, tools = history(transcript), transcript.message, transcript.tools
+        try:
+            return self._encode(transcript, prompt, reply, tools)
+        except InputError:
+            if not (transcript.cue or (transcript.fingerprint and "tool_calls" in reply)):
+                raise  # The data is at fault.
+        # No check can foresee what a policy does, such as two calls where a template takes one.
+        asked = transcript.observed if isinstance(prompt, str) else prompt
+        return self._encode(transcript, as_dialogue(asked, tools), with_calls_as_text(reply), ())
+
+    def _encode(
+        self, transcript: Transcript, conversation: Prompt, reply: Message, tools: Tools
+    ) -> Tokens:
+        context = self.vocabulary.context
+        kept, reply = self._whole(conversation, reply, tools)
         ids = self._exchange_ids(kept, reply, tools)
         cut = len(ids) > context
         if cut and not isinstance(kept, str):

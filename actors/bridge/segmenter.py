@@ -80,6 +80,11 @@ class Segmenter:
     def last_control(self, sealed: str) -> str:
         return "".join(self._sealed.findall(sealed)[-1:])
 
+    def final_control(self, sealed: str) -> str:
+        """The control token that sealed text ends with, or nothing."""
+        last = self.last_control(sealed[-self._longest_name :])
+        return last if sealed.endswith(last) else ""
+
     def control_at(self, sealed: str, offset: int) -> tuple[int, int]:
         """The edges of the control token that `offset` lies inside, or else `offset` twice."""
         reach = self._longest_name
@@ -99,6 +104,14 @@ class Segmenter:
         words[:1] = [self._continuation + word for word in words[:1]]
         pieces = (piece for word in words for piece in self._mid_text.model.tokenize(word))
         return np.array([piece.id for piece in pieces], np.int32)
+
+    def encode_after(self, before: str, text: str) -> Ints:
+        """The ids of sealed text that is appended to `before`, whose own ids stay as they are."""
+        # A tokenizer may add a space after a control token, or take one away.
+        if control := self.final_control(before):
+            return self.encode(control + text)[1:]
+        start = found.start() if (found := self._sealed.search(text)) else len(text)
+        return np.concatenate([self.encode_more(text[:start]), self.encode(text[start:])])
 
     def locate(self, text: str, *, more: bool = False) -> tuple[Ints, Ints]:
         """Ids [tokens], and the start and end of each in characters of `text` [tokens, 2]."""

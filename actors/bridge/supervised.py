@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from actors.bridge.codec import Codec, Fitted, common_length, drop_oldest, join, predicting
+from actors.bridge.codec import Codec, Fitted
 from actors.bridge.cutting import shorten
+from actors.bridge.ids import common_length, drop_oldest, join, predicting
 from actors.bridge.messages import as_message, as_text, is_prefilled, whole_turn
 from actors.bridge.template import QUESTION, STAND_IN
 from actors.bridge.vocabulary import Vocabulary
@@ -36,7 +37,7 @@ class SupervisedCodec(Codec):
             shown, answer = self._split(kept, reply, tools)
         fitted = Fitted(drop_oldest(shown, context - len(answer), len(self._before)), cut, kept)
         earlier = self._earlier_answers(kept, tools, len(shown)) - (len(shown) - len(fitted.ids))
-        reads = join(earlier[earlier > 0] - 1, predicting(fitted, len(answer)))
+        reads = join(earlier[earlier > 0] - 1, predicting(len(fitted.ids), len(answer)))
         return self._tokens(fitted, answer, reads)
 
     def _split(self, arranged: Prompt, reply: Message, tools: Tools) -> tuple[Ints, Ints]:

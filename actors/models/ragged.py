@@ -1,6 +1,7 @@
 """Between one array for each sample and one flat tensor for a micro-batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from actors.types.transcript import Floats
+from actors.types.transcript import Floats, Ints, Tokens
 
 
 def upload(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -24,6 +25,36 @@ def flat(arrays: Iterable[Floats | None], like: Tensor) -> Tensor:
 def spread(numbers: Sequence[float], lengths: Sequence[int], like: Tensor) -> Tensor:
     """Each number, as many times as its sample is long."""
     return flat([np.repeat(np.array(numbers, np.float32), lengths)], like)
+
+
+def turn_order(examples: Sequence[Sequence[Tokens]]) -> Ints | None:
+    """[reads] The indices that put each example's outputs in turn order. None: they are so.
+
+    Where an episode's branches take turns, its sequences do not follow one another.
+    """
+    runs = [
+        (index, stretch.turn, stretch.reads)
+        for index, example in enumerate(examples)
+        for tokens in example
+        for stretch in tokens.stretches
+    ]
+    if runs == sorted(runs):
+        return None
+    owners, turns, reads = np.array(runs).T
+    order: Ints = np.lexsort((turns.repeat(reads), owners.repeat(reads))).astype(np.int32)
+    return order
+
+
+def by_episode(
+    infer: Callable[[Sequence[Tokens]], list[Floats]], episodes: Sequence[Sequence[Tokens]]
+) -> list[Floats]:
+    """What `infer` gives for each sequence, as one array for each episode, in turn order."""
+    outputs = iter(infer([tokens for episode in episodes for tokens in episode]))
+    joined = [np.concatenate(list(islice(outputs, len(episode)))) for episode in episodes]
+    orders = (turn_order([episode]) for episode in episodes)
+    return [
+        each if order is None else each[order] for each, order in zip(joined, orders, strict=True)
+    ]
 
 
 class Outputs:

@@ -1,14 +1,15 @@
 """The critic: one value for each of the policy's actions, in a vocabulary of its own."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
 from actors.bridge import CriticCodec, Transcript, Vocabulary
-from actors.bridge.crossing import cross
+from actors.bridge.crossing import cross, total_counts
 from actors.config import CriticConfig, LossConfig
 from actors.models.loading import load_value_model
-from actors.models.ragged import flat, spread
+from actors.models.ragged import by_episode, flat, spread
 from actors.rendezvous import World
 from actors.training.engine import weights_dtype
 from actors.training.losses import value_loss
@@ -36,12 +37,12 @@ class Critic(Trainer):
 
     def values(self, transcripts: Sequence[Transcript]) -> list[Values | Dropped]:
         encoded, dropped, seconds = cross(
-            "critic", self.codec.encode, transcripts, self._on_overflow
+            "critic", self.codec.sequences, transcripts, self._on_overflow
         )
         found: dict[int, Values | Dropped] = dict(dropped)
-        outputs = self.infer(list(encoded.values()), will_train=True)
-        for (index, tokens), values in zip(encoded.items(), outputs, strict=True):
-            found[index] = Values(values, {**tokens.counts, "seconds": seconds})
+        outputs = by_episode(partial(self.infer, will_train=True), list(encoded.values()))
+        for (index, sequences), values in zip(encoded.items(), outputs, strict=True):
+            found[index] = Values(values, total_counts(sequences, seconds))
         return [found[index] for index in range(len(transcripts))]
 
     def update(self, batch: Sequence[Weighted[Trajectory]], lr_scale: float) -> Update:
@@ -54,5 +55,5 @@ class Critic(Trainer):
             terms, clipped = value_loss(values, old_values, returns, self._clip)
             return {"loss": (weights * terms).sum(), "clip_fraction": (weights * clipped).sum()}
 
-        sequences = [[self.codec.encode(item.example.transcript)] for item in batch]
+        sequences = [self.codec.sequences(item.example.transcript) for item in batch]
         return self.optimize(sequences, loss, lr_scale)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from actors.bridge import Floats, ReferenceCodec, Tokens, Transcript, Vocabulary
-from actors.bridge.crossing import cross
+from actors.bridge.crossing import cross, total_counts
 from actors.config import ReferenceConfig
 from actors.models.loading import load_language_model
 from actors.models.offloading import Offloadable
-from actors.models.ragged import Outputs
+from actors.models.ragged import Outputs, by_episode
 from actors.progress import report_progress
 from actors.types.trajectory import Dropped, ReferenceLogprobs
 
@@ -51,9 +51,9 @@ def reference_logprobs(
     transcripts: Sequence[Transcript],
     on_overflow: str,
 ) -> list[ReferenceLogprobs | Dropped]:
-    encoded, dropped, seconds = cross("reference", codec.encode, transcripts, on_overflow)
+    encoded, dropped, seconds = cross("reference", codec.sequences, transcripts, on_overflow)
     found: dict[int, ReferenceLogprobs | Dropped] = dict(dropped)
-    outputs = infer([tokens for tokens, _ in encoded.values()])
-    for (index, (tokens, spans)), logprobs in zip(encoded.items(), outputs, strict=True):
-        found[index] = ReferenceLogprobs(logprobs, spans, {**tokens.counts, "seconds": seconds})
+    outputs = by_episode(infer, [sequences for sequences, _ in encoded.values()])
+    for (index, (sequences, spans)), logprobs in zip(encoded.items(), outputs, strict=True):
+        found[index] = ReferenceLogprobs(logprobs, spans, total_counts(sequences, seconds))
     return [found[index] for index in range(len(transcripts))]

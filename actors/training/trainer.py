@@ -14,7 +14,7 @@ from actors.bridge import Floats, Tokens
 from actors.config import TrainerConfig
 from actors.errors import InputError, RunError
 from actors.models.placement import resolve_dtype
-from actors.models.ragged import Outputs
+from actors.models.ragged import Outputs, turn_order, upload
 from actors.progress import report_progress
 from actors.rendezvous import World
 from actors.training import shards
@@ -87,7 +87,10 @@ class Trainer:
     def optimize(
         self, examples: Sequence[Sequence[Tokens]], loss: Loss, lr_scale: float, **options: Any
     ) -> Update:
-        """One optimizer step, by gradient accumulation. An example is not split over passes."""
+        """One optimizer step, by gradient accumulation. An example is not split over passes.
+
+        The loss gets each example's outputs together, in turn order.
+        """
         parts: defaultdict[str, list[Tensor]] = defaultdict(list)
         outputs = Outputs()
         for indices, batch in self._lockstep(examples):
@@ -98,6 +101,9 @@ class Trainer:
             if not indices:
                 self.engine.backward(_first(output).sum() * 0)
                 continue
+            if (order := turn_order([examples[index] for index in indices])) is not None:
+                at = upload(order, _first(output).device, torch.long)
+                output = tuple(x[at] for x in output) if isinstance(output, tuple) else output[at]
             terms = loss(indices, output)
             self.engine.backward(terms["loss"])
             for name, term in terms.items():

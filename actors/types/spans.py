@@ -1,5 +1,6 @@
 """Stretches of a response on whose edges the policy's and the reference's tokens agree."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -47,6 +48,19 @@ class Spans:
             actions=np.repeat(closers, np.diff(closers, prepend=-1)),
             reads=np.repeat(closers, np.diff(closed[closers], prepend=0)),
             unseen=np.flatnonzero(unseen).astype(np.int32),
+        )
+
+    @classmethod
+    def joined(cls, turns: Sequence[Self]) -> Self:
+        """Over the actions of all turns. No span reaches from one turn into the next."""
+        if len(turns) == 1:
+            return turns[0]
+        starts = np.cumsum([0, *(len(turn.actions) for turn in turns[:-1])], dtype=np.int32)
+        placed = list(zip(turns, starts, strict=True))
+        return cls(
+            actions=np.concatenate([turn.actions + start for turn, start in placed]),
+            reads=np.concatenate([turn.reads + start for turn, start in placed]),
+            unseen=np.concatenate([turn.unseen + start for turn, start in placed]),
         )
 
     def log_ratios(self, policy_logprobs: Floats, reference_logprobs: Floats) -> Floats:

@@ -1,8 +1,8 @@
 """What crosses between roles, and what each role's codec makes of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NotRequired, Self, TypedDict
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,9 +55,23 @@ class Row:
         return self.prompt if self.given_text is None else self.given_text
 
 
+@dataclass(frozen=True, slots=True)
+class Cue:
+    """What a turn answers, where that is not its row's prompt."""
+
+    observed: Prompt
+    """The messages since the turn `after`, or else the whole prompt."""
+    tools: Tools = ()
+    after: int | None = None
+    """The turn that it continues. None: it starts a sequence, which keeps these tools."""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Transcript:
-    """A prompt and the policy's response, in a form that belongs to no vocabulary."""
+    """A turn of the policy and the turns before it, in a form that belongs to no vocabulary.
+
+    The fields are those of one turn: in a whole episode, the last. `turns` has them all.
+    """
 
     row: Row
     response: bytes
@@ -66,7 +80,7 @@ class Transcript:
     ends: Ints = field(default_factory=_no_ids)
     """[actions] Offset into `sampled` at which each action ends."""
     prompt_ids: Ints = field(default_factory=_no_ids)
-    """[prompt tokens] What the policy was shown."""
+    """[prompt tokens] What the policy was shown, since the turn that this one continues."""
     action_ids: Ints = field(default_factory=_no_ids)
     """[actions] What the policy sampled."""
     fingerprint: str = ""
@@ -75,12 +89,72 @@ class Transcript:
     """The stop string that ended the response, and whatever was sampled after it."""
     turn: Message | None = None
     """The response in its parts, where control tokens or the data keep them apart."""
+    cue: Cue | None = None
+    earlier: tuple["Transcript", ...] = ()
+    """The episode's other turns, in order, each with none of its own."""
 
     @classmethod
     def of(cls, row: Row, reply: Reply, finish: Finish = "eos") -> Self:
         """For a response that no policy sampled."""
         text, turn = (reply, None) if isinstance(reply, str) else (reply["content"], reply)
         return cls(row, text.encode(errors="replace"), finish, turn=turn)
+
+    @staticmethod
+    def joined(turns: Mapping[int, "Transcript"]) -> "Transcript":
+        """The episode of these turns. They are numbered anew, so the numbers may have gaps."""
+        places = {number: place for place, number in enumerate(sorted(turns))}
+        row, ordered = turns[min(turns)].row, []
+        for number in places:
+            cue = turns[number].cue
+            if cue and cue.after is not None:
+                cue = replace(cue, after=places[cue.after])
+            ordered.append(replace(turns[number], row=row, cue=cue))  # One row is pickled once.
+        return replace(ordered[-1], earlier=tuple(ordered[:-1]))
+
+    @property
+    def turns(self) -> tuple["Transcript", ...]:
+        """Every turn of the episode, each alone, in the order of its per-action arrays."""
+        return (*self.earlier, replace(self, earlier=())) if self.earlier else (self,)
+
+    @property
+    def lineage(self) -> list["Transcript"]:
+        """The turns that lead to this one, from the start of its sequence, and then itself."""
+        turns = [self]
+        while self.earlier and (after := turns[-1].after) is not None:
+            turns.append(self.earlier[after])
+        return turns[::-1]
+
+    @property
+    def after(self) -> int | None:
+        return self.cue.after if self.cue else None
+
+    @property
+    def prompt(self) -> Prompt:
+        """What this turn answers: a whole prompt, or the messages since the turn `after`."""
+        return self.cue.observed if self.cue else self.row.prompt
+
+    @property
+    def observed(self) -> list[Message]:
+        """`prompt`, as messages."""
+        prompt = self.prompt
+        return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+    @property
+    def tools(self) -> Tools:
+        """Those that its sequence began with."""
+        first = self.lineage[0]
+        return first.cue.tools if first.cue else first.row.tools
+
+    @property
+    def tokens(self) -> int:
+        """How many the policy was shown or sampled, in all turns."""
+        return sum(len(turn.prompt_ids) + len(turn.action_ids) for turn in (*self.earlier, self))
+
+    @property
+    def action_bytes(self) -> list[bytes]:
+        """[actions] What each action of this turn spells."""
+        sampled, ends = self.sampled, self.ends.tolist()
+        return [sampled[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
     @property
     def sampled(self) -> bytes:
@@ -99,11 +173,18 @@ class Transcript:
 
     @property
     def messages(self) -> list[Message]:
-        """The whole conversation."""
-        prompt = self.row.prompt
-        if isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt}]
-        return [*prompt, self.message]
+        """The whole conversation that leads to this turn, and the turn."""
+        return [message for turn in self.lineage for message in (*turn.observed, turn.message)]
+
+
+class Stretch(NamedTuple):
+    """Where a sequence holds the response of a turn that it reads."""
+
+    turn: int
+    start: int
+    stop: int
+    reads: int
+    """How many of the sequence's reads are this turn's."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -124,3 +205,5 @@ class Tokens:
     """What the crossing cost, for the metrics."""
     token_types: Ints | None = None
     """[tokens] Which text of a pair each token belongs to, for a model that is told so."""
+    stretches: Sequence[Stretch] = ()
+    """The turns of an episode that the reads belong to, in their order."""

@@ -2,13 +2,13 @@
 
 import base64
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from actors.types.trajectory import Key, Trajectory
-from actors.types.transcript import Row, Transcript
+from actors.types.transcript import Cue, Row, Transcript
 
 _ID_FIELDS = ("ends", "prompt_ids", "action_ids")
 _BYTE_FIELDS = ("response", "tail")
@@ -16,12 +16,11 @@ _BYTE_FIELDS = ("response", "tail")
 
 def to_json(trajectory: Trajectory) -> dict[str, Any]:
     transcript = trajectory.transcript
+    earlier = [_turn_to_json(turn) for turn in transcript.earlier]
     return {
         "row": asdict(transcript.row),
-        "turn": transcript.turn,
-        **{name: base64.b64encode(getattr(transcript, name)).decode() for name in _BYTE_FIELDS},
-        **{name: getattr(transcript, name).tolist() for name in _ID_FIELDS},
-        "finish": transcript.finish,
+        **_turn_to_json(transcript),
+        **({"earlier": earlier} if earlier else {}),
         "fingerprint": transcript.fingerprint,
         "logprobs": trajectory.logprobs.tolist(),
         "version": trajectory.version,
@@ -30,12 +29,28 @@ def to_json(trajectory: Trajectory) -> dict[str, Any]:
 
 
 def from_json(key: Key, stored: Mapping[str, Any]) -> Trajectory:
-    fields: dict[str, Any] = {name: base64.b64decode(stored[name]) for name in _BYTE_FIELDS}
-    fields |= {name: np.array(stored[name], np.int32) for name in _ID_FIELDS}
-    fields["turn"] = stored.get("turn")  # Older checkpoints have none.
-    transcript = Transcript(
-        Row(**stored["row"]), finish=stored["finish"], fingerprint=stored["fingerprint"], **fields
-    )
+    row, fingerprint = Row(**stored["row"]), stored["fingerprint"]
+    turns = (*stored.get("earlier", ()), stored)
+    *earlier, last = (_turn_from_json(row, fingerprint, turn) for turn in turns)
+    transcript = replace(last, earlier=tuple(earlier))
     logprobs = np.array(stored["logprobs"], np.float32)
     versions = np.full(len(logprobs), stored["version"], np.int32)
     return Trajectory(key, transcript, logprobs, versions, {"policy": stored["counts"]})
+
+
+def _turn_to_json(turn: Transcript) -> dict[str, Any]:
+    return {
+        "turn": turn.turn,
+        **{name: base64.b64encode(getattr(turn, name)).decode() for name in _BYTE_FIELDS},
+        **{name: getattr(turn, name).tolist() for name in _ID_FIELDS},
+        "finish": turn.finish,
+        **({"cue": asdict(turn.cue)} if turn.cue else {}),
+    }
+
+
+def _turn_from_json(row: Row, fingerprint: str, stored: Mapping[str, Any]) -> Transcript:
+    fields: dict[str, Any] = {name: base64.b64decode(stored[name]) for name in _BYTE_FIELDS}
+    fields |= {name: np.array(stored[name], np.int32) for name in _ID_FIELDS}
+    fields["turn"] = stored.get("turn")  # Older checkpoints have none.
+    fields["cue"] = Cue(**stored["cue"]) if "cue" in stored else None
+    return Transcript(row, finish=stored["finish"], fingerprint=fingerprint, **fields)

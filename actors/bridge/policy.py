@@ -62,8 +62,10 @@ class PolicyCodec(Codec):
         if previous is None:
             return self.encode_prompt(cue.observed, budget, cue.tools)
         assert not isinstance(cue.observed, str)
-        last = [] if previous.finish == "length" else previous.action_ids[-_ENDING:].tolist()
+        last = previous.action_ids[-_ENDING:].tolist()
         ending = self._segmenter.transcribe(last).decode(errors="replace")
+        if previous.finish == "length":  # Then its text is no markup, whatever it looks like.
+            ending = self._segmenter.final_control(ending)
         appended = self._appended_ids(previous.message, ending, cue.observed, cue.tools)
         shown = Fitted(join(context.ids, appended), False, cue.observed)
         return self._tokens(shown, join([]), reads=[])

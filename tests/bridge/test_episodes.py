@@ -1,6 +1,7 @@
 """E1 to E6 over the families of tokenizers, on any tree of turns and any sequence of ids."""
 
 import functools
+import io
 import json
 import pickle
 
@@ -9,6 +10,7 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from rich.console import Console
 from tokenizers import Tokenizer, decoders, models
 
 from actors.bridge import (
@@ -24,12 +26,19 @@ from actors.errors import InputError
 from actors.types.context import Context
 from actors.types.episode import Ask
 from actors.types.trajectory import Key, Trajectory
+from orchestrator.check.crossing import show_episode
+from orchestrator.config.loader import load as load_config
+from orchestrator.config.schema import TrainConfig
 from orchestrator.rollout import stored
 from tests.bridge import vocabularies as v
 from tests.bridge.episodes import Move, as_sampled, chain, play, read
 from tests.bridge.test_guarantees import actions_of, control_ids, samples, texts
-from tests.bridge.vocabularies import LOSSLESS, REAL, chat, ids_of, load, text_of
+from tests.bridge.vocabularies import chat, ids_of, load, text_of
+from tests.runs import Run, tiny_settings
+from tests.tiny import tiny_model
 
+LOSSLESS = ["gpt2", "smollm", "mistral"]
+FAMILIES = [*LOSSLESS, "bert", "t5"]
 TAGGED = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }}{{ eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -64,7 +73,7 @@ def moves_of(name, tree):
 
 
 def said(name, text):
-    return [*ids_of(name, text), load(name).tokenizer.eos_token_id]
+    return [*ids_of(name, text), policy(name).stop_ids[-1]]
 
 
 def game(name, turns, observation="lower"):
@@ -72,7 +81,7 @@ def game(name, turns, observation="lower"):
     return play(policy(name), moves)[0]
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", FAMILIES)
 @given(trees)
 def test_e1_and_e2_each_action_and_nothing_else_trains_once_in_its_sampled_context(name, tree):
     moves = moves_of(name, tree)
@@ -88,8 +97,8 @@ def test_e1_and_e2_each_action_and_nothing_else_trains_once_in_its_sampled_conte
 
 
 @pytest.mark.parametrize("context", [48, 4096])
-@pytest.mark.parametrize("name", REAL)
-@given(trees, st.sampled_from(REAL), st.integers(0, 8))
+@pytest.mark.parametrize("name", FAMILIES)
+@given(trees, st.sampled_from(FAMILIES), st.integers(0, 8))
 def test_e3_nothing_after_an_action_changes_what_the_critic_has_read(name, context, tree, other, n):
     moves, codec = moves_of(name, tree), critic(other, context=context)
     kept = len(moves) // 2
@@ -104,7 +113,7 @@ def test_e3_nothing_after_an_action_changes_what_the_critic_has_read(name, conte
     assert all(len(tokens.ids) <= context for tokens in whole)
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", FAMILIES)
 @given(trees, st.sampled_from(LOSSLESS))
 def test_e4_a_references_log_probs_land_on_the_turn_that_they_score(name, tree, other):
     moves, codec = moves_of(name, tree), reference(other, name, context=4096)
@@ -116,8 +125,9 @@ def test_e4_a_references_log_probs_land_on_the_turn_that_they_score(name, tree, 
     for turn in episode.turns:
         own = targets[(start <= spans.reads) & (spans.reads < start + len(turn.ends))]
         alone = Transcript(Row("Say"), turn.sampled, turn.finish, turn.ends)
-        expected = turn.action_ids if other == name else read([codec.encode(alone)[0]])
-        assert own.tolist() == [x if other == name else x[1][0] for x in expected]
+        tokens, _ = codec.encode(alone)
+        expected = turn.action_ids if other == name else tokens.ids[tokens.prompt_length :]
+        assert own.tolist() == expected.tolist()
         start += len(turn.ends)
 
 
@@ -134,8 +144,8 @@ def test_every_role_gets_the_ids_of_its_templates_own_rendering(name, template):
     own, row = policy(name, template=template), Row(messages[:1])
     assert own.encode(own.from_messages(row, messages[1:])).ids.tolist() == expected
 
-    foreign = policy("pythia").from_messages(row, messages[1:])
-    tokens, _ = reference(name, "pythia", template=template).encode(foreign)
+    foreign = policy("bpe").from_messages(row, messages[1:])
+    tokens, _ = reference(name, "bpe", template=template).encode(foreign)
     assert tokens.ids.tolist() == expected
     assert critic(name, template=template).encode(foreign).ids.tolist() == expected[:-1]
     assert scorer(name, template=template).encode(foreign).ids.tolist() == whole
@@ -192,7 +202,7 @@ def test_a_short_context_keeps_the_task_and_the_latest_whole_turns():
 
 
 def test_only_a_turn_that_is_too_long_by_itself_overflows():
-    codecs = critic("pythia", context=24), reference("pythia", "gpt2", context=24)
+    codecs = critic("bpe", context=24), reference("bpe", "gpt2", context=24)
     wordy = chain(("Say", [64]), ("b " * 99, [65]), ("c", [66]))
     for codec in codecs:
         codec.sequences(play(policy("gpt2"), wordy)[0])
@@ -220,7 +230,7 @@ def test_a_prefill_and_its_continuation_are_one_earlier_turn():
     )
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_e6_an_observation_cannot_spell_a_control_token(name):
     controls = control_ids(name) - {load(name).tokenizer.unk_token_id}
     spelled = " ".join(load(name).tokenizer.convert_ids_to_tokens(sorted(controls)[:20]))
@@ -254,8 +264,7 @@ def test_a_template_that_cannot_write_an_episode_is_refused_early(loop, complain
 
 
 def stored_json(transcript):
-    actions = sum(len(turn.action_ids) for turn in transcript.turns)
-    arrays = np.zeros(actions, np.float32), np.zeros(actions, np.int32)
+    arrays = np.zeros(1, np.float32), np.zeros(1, np.int32)
     return json.dumps(stored.to_json(Trajectory(Key(1, 0, 0), transcript, *arrays, {"policy": {}})))
 
 
@@ -293,3 +302,19 @@ def test_turns_that_were_never_sampled_leave_no_gap():
         shown = codec.encode_context(context).ids
         turns[ask.turn] = codec.transcript(Row("A"), shown, ids_of("gpt2", "x"), context)
     assert Transcript.joined(turns).messages == chat("A", "x", "B", "x")
+
+
+def test_the_bridge_command_shows_a_conversation_turn_by_turn(tmp_path):
+    rewards = {"rm": {"kind": "model", "model": tiny_model("bert", "wordpiece", labels=1)}}
+    config = load_config(TrainConfig, str(Run(tiny_settings(tmp_path, rewards=rewards)).config), ())
+    file, console = tmp_path / "talk.json", Console(file=io.StringIO(), width=120)
+    file.write_text(json.dumps(chat("Say", "one", "[red]", "unhappy")))
+    show_episode(console, config, str(file))
+    inputs, first, second = console.file.getvalue().split("Turn ")
+    assert r"Say\n\none</s>\n\n[red]\n\nunhappy</s>" in inputs
+    assert "rewards.rm" not in first
+    assert "h|a|p|p|y" in second
+    for bad, complaint in (("{", "cannot read"), (json.dumps(chat("Say")), "needs a prompt")):
+        file.write_text(bad)
+        with pytest.raises(InputError, match=f"--messages: .*{complaint}"):
+            show_episode(console, config, str(file))

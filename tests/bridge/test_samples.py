@@ -183,7 +183,7 @@ def test_the_alignment_puts_matching_tokens_in_one_row_and_prints_text_as_text()
     transcript = policy("gpt2").from_text(Row("Say"), " unhappy [red]\x1b")
     codecs = {"policy": policy("gpt2"), "critic": critic("bpe"), "scorer": scorer("bert")}
     console = Console(file=io.StringIO(), width=100)
-    views = {role: (codec.vocabulary, codec.encode(transcript)) for role, codec in codecs.items()}
+    views = {role: (c.vocabulary, [c.encode(transcript)]) for role, c in codecs.items()}
     show(console, transcript, views)
     printed = console.file.getvalue()
     assert "Say unhappy [red]\\x1b<|endoftext|>" in printed

@@ -9,6 +9,7 @@ from actors.bridge import Floats, PolicyCodec, ReferenceCodec, Transcript, Vocab
 from actors.config import LossConfig, PolicyConfig, RolloutConfig
 from actors.models.loading import load_language_model
 from actors.models.placement import resolve_dtype
+from actors.models.ragged import by_episode
 from actors.models.rounding import rounded_otherwise
 from actors.rendezvous import World
 from actors.roles.own_loss import OwnLoss
@@ -51,7 +52,7 @@ class Policy(Trainer):
         )
 
     def logprobs(self, transcripts: Sequence[Transcript]) -> list[Floats]:
-        return self.infer([self.codec.encode(transcript) for transcript in transcripts])
+        return by_episode(self.infer, [self.codec.sequences(each) for each in transcripts])
 
     def rounding_noise(self, transcripts: Sequence[Transcript]) -> list[Floats]:
         """How far each action's log-prob moves when the same weights are rounded otherwise."""
@@ -76,7 +77,7 @@ class Policy(Trainer):
             own = [batch[index] for index in indices]
             return objective(self._loss, self._loss_config, own, output, kl_coef, exact)
 
-        sequences = [[self.codec.encode(item.example.transcript)] for item in batch]
+        sequences = [self.codec.sequences(item.example.transcript) for item in batch]
         if isinstance(self._loss, OwnLoss):
             with self._loss.failing_together():
                 return self.optimize(sequences, loss, lr_scale, entropy_grad=True)

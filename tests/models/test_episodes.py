@@ -75,3 +75,21 @@ def test_the_critic_gives_and_trains_one_value_for_each_action_in_turn_order():
     loss.backward()
     assert update.sums["loss"] == pytest.approx(loss.item(), rel=1e-4)
     roles.close(roles.gradients(critic), {n: p.grad for n, p in model.named_parameters()}, 1e-3)
+
+
+def test_the_policy_trains_each_action_once_in_its_own_context():
+    folder = tiny_model()
+    episodes, alone = played(folder)
+    policy, model = roles.build("policy", folder), plain.language_model(folder)
+    expected, _ = plain.logprobs(model, [turn for turns in alone for turn in turns])
+    logprobs = policy.logprobs(episodes)
+    plain.close(torch.tensor(np.concatenate(logprobs)), expected.detach())
+
+    advantages = [np.sin(np.arange(len(each), dtype=np.float32)) for each in logprobs]
+    batch = [
+        Weighted(Trajectory(Key(1, 0, 0), episode, old, old, advantages=signs), 0.1)
+        for episode, old, signs in zip(episodes, logprobs, advantages, strict=True)
+    ]
+    roles.update(policy, batch)
+    (-0.1 * expected * torch.tensor(np.concatenate(advantages))).sum().backward()
+    roles.close(roles.gradients(policy), {n: p.grad for n, p in model.named_parameters()}, 1e-3)

@@ -1,17 +1,25 @@
 """What an environment and the driver tell each other while an episode is played."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from actors.types.transcript import Finish, Message, Prompt, Tools
 
 Ending = Literal["done", "max_turns", "max_tokens"]
+COUNTS = (
+    *("max_turns", "max_tokens", "observations_cut", "timeouts", "retries", "replays"),
+    *("close_errors", "tool_calls", "bad_calls", "rewrites", "unscored"),
+)
+"""The keys of `Ended.counts`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Ask:
-    """An environment wants a turn of the policy. Turns are numbered from 0, in this order."""
+    """An environment wants a turn of the policy. Turns are numbered from 0, in this order.
+
+    An agent may have several under way, and go on after one that got no answer.
+    """
 
     turn: int
     after: int | None
@@ -48,3 +56,7 @@ class Ended:
     """Why it could not be played."""
     counts: Mapping[str, float] = field(default_factory=dict)
     """Summed into the metrics."""
+
+
+Policy = Callable[[Ask], Awaitable[Answer | None]]
+"""None: the episode's token limit leaves no room for the turn."""

@@ -1,0 +1,1 @@
+"""What calls a user's code, in that code's own process."""

@@ -40,9 +40,9 @@ class EnvironmentConfig(WorkersConfig):
     """`agent`: the function that plays one episode, as `file.py:name` or `module:name`."""
     args: dict[str, Any] = field(default_factory=dict)
     """Further keyword arguments for `factory` or `function`."""
-    functions: list[str] | None = local_file(None)
+    functions: list[str] | None = local_file(None)  # noqa: RUF009
     """`tools`: functions with type hints and docstrings, as `file.py:name` or `module:name`."""
-    mcp_command: list[str] | None = local_file(None)
+    mcp_command: list[str] | None = local_file(None)  # noqa: RUF009
     """`tools`: the command that starts an MCP server on stdio, such as `[python, server.py]`."""
     mcp_env: list[str] = field(default_factory=list)
     """`tools`: names of the environment variables that `mcp_command` is given."""

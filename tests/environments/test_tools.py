@@ -1,3 +1,4 @@
+import json
 import runpy
 import socket
 import threading
@@ -106,7 +107,7 @@ def test_an_mcp_server_at_a_url_gets_its_token_which_no_error_shows(tmp_path, mo
         (gate := tmp_path / "gate").mkdir()
         alone = ("meet", {"folder": str(gate), "name": "a", "count": 2})
         await table.play(policy := Script(call(("divide", {"a": 4}), alone), "Done."))
-        assert '"quotient": 4' in policy.observed[0]
+        assert json.loads(policy.observed[0]) == {"quotient": 4}
         assert policy.observed[1] == "Error: meet was stopped after 1 s"
         (gate / "b").touch()
 

@@ -4,7 +4,7 @@ import asyncio
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import psutil
 
@@ -43,6 +43,12 @@ class Engine:
         return self.answers[ask.turn]
 
 
+def cpu_seconds(worker: psutil.Process) -> float:
+    """Of the driver, the worker and the worker's processes."""
+    everyone = (psutil.Process(), worker, *worker.children(recursive=True))
+    return sum(sum(each.cpu_times()[:2]) for each in everyone)
+
+
 async def measure(
     name: str,
     folder: Path,
@@ -56,20 +62,21 @@ async def measure(
     from tests.environments.playing import seated
 
     async with seated(folder / name, config, RayCluster({"environment": config}, None)) as table:
-        seconds, batches = [], []
+        worker = psutil.Process(table.fleet.replicas["environment"].workers[0].process.pid)
+        seconds, cpu, batches = [], [], []
         for _ in range(steps):
-            engine, began = Engine(answers), time.perf_counter()
+            engine, used, began = Engine(answers), cpu_seconds(worker), time.perf_counter()
             games = (table.play(engine, seed, agent="adds") for seed in range(episodes))
             endings = await asyncio.gather(*games)
             seconds.append(time.perf_counter() - began)
+            cpu.append(cpu_seconds(worker) - used)
             batches.append(engine.batches)
             assert not any(ended.error or ended.counts["bad_calls"] for ended in endings), endings
-        worker = psutil.Process(table.fleet.replicas["environment"].workers[0].process.pid)
         memory = sum(each.memory_full_info().pss for each in worker.children(recursive=True))
     print(
         f"{name}, {episodes} episodes of 3 turns: {seconds[0]:.2f} s for the first step, then "
-        f"{median(seconds[1:]):.3f} s in {median(batches[1:]):g} batches; "
-        f"{memory / 2**20:.0f} MiB in processes"
+        f"{median(seconds[1:]):.3f} s in {median(batches[1:]):g} batches, "
+        f"with {mean(cpu[1:]):.2f} s of CPU; {memory / 2**20:.0f} MiB in processes"
     )
 
 

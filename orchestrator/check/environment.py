@@ -12,7 +12,6 @@ from actors.types.episode import Answer, Ask, Ended
 from actors.types.transcript import Message, Prompt, Row
 
 REPLY = "I would say 4."
-_TURNS = 3
 # None of the user's tools is called, since they may act on the world.
 _CALL = {"type": "function", "id": "call00000", "function": {"name": "unknown", "arguments": {}}}
 
@@ -43,7 +42,7 @@ def try_episode(config: EnvironmentConfig, row: Row, seed: int = 0) -> Trial:
     if trial.problems:
         return trial
     try:
-        environment = Environment(replace(config, max_turns=min(config.max_turns, _TURNS)))
+        environment = Environment(replace(config, retries=min(config.retries, 1)))
     except InputError as error:
         return Trial(problems=[str(error)])
     with closing(environment):
@@ -67,8 +66,7 @@ def _play(environment: Environment, start: Start, trial: Trial, calls_tools: boo
                 trial.asks.append(event.ask)
                 trial.answers.append(_answer(event.ask, calls_tools))
                 orders.append(Answered(0, event.ticket, trial.answers[-1]))
-            # The first is told with the error, and the second is of our own low limit.
-            elif event.topic not in ("retry", "unscored"):
+            elif event.topic != "retry":  # If the retry fails too, that is the problem.
                 trial.warnings.append(event.text)
         if not events:
             time.sleep(0.01)

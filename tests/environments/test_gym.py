@@ -76,6 +76,12 @@ def test_a_failure_is_retried_closed_and_blamed_on_no_neighbour(tmp_path):
         helpers = map(int, re.findall(r"helper (\d+)", (tmp_path / "freeze").read_text()))
         assert not survivors([psutil.Process(pid) for pid in helpers if psutil.pid_exists(pid)])
 
+        await table.play(Script("win"), log=str(log := tmp_path / "last"))
+        parent = psutil.Process(int(log.read_text().split()[1])).parent()
+        family = [parent, *parent.children()]
+        parent.kill()
+        assert not await asyncio.to_thread(survivors, family)
+
         jammed = await table.play(Script("jam", "win"))
         assert (jammed.rewards, counted(jammed)) == ({0: 0.25, 1: 1}, {"close_errors": 1})
         assert ["played again" in each for each in table.warnings] == [True, False]

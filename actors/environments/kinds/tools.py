@@ -55,7 +55,9 @@ async def load(config: EnvironmentConfig, stack: AsyncExitStack) -> Play:
 async def _schemas(pool: Pool[Functions]) -> Tools:
     try:
         async with pool.lend() as process:
-            return await read_schemas(process.call_unhurried(Functions.schemas))
+            tools = await read_schemas(process.call_unhurried(Functions.schemas))
+            await process.stop()  # It has imported transformers, and is large.
+            return tools
     except Failure as failure:
         raise InputError(f"environment.functions: {failure}") from None
 

@@ -75,7 +75,9 @@ class Launcher:
 
 
 def _variables() -> dict[str, str]:
-    """The order of a set must not depend on the worker, nor an agent's requests meet a proxy."""
+    # A set's order must not depend on the worker, and OpenMP's threads do not survive a fork.
+    defaults = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
+    # An agent's requests must not leave this machine through a proxy.
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     hosts = exempt if exempt == "*" else ",".join(filter(None, [exempt, "127.0.0.1"]))
-    return {"PYTHONHASHSEED": "0", **os.environ, "no_proxy": hosts, "NO_PROXY": hosts}
+    return {**defaults, **os.environ, "no_proxy": hosts, "NO_PROXY": hosts}

@@ -54,7 +54,8 @@ class McpServer:
             pass
         # Any call under way may have broken the server, so each gets a try without company.
         try:
-            await asyncio.wait_for(self._alone.acquire(), self._shared.patience)
+            async with asyncio.timeout(self._shared.patience):
+                await self._alone.acquire()
         except TimeoutError:
             raise Failure("the MCP server was lost, with too many calls to try again") from None
         try:

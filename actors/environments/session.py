@@ -22,6 +22,7 @@ from actors.environments.exchange import (
     Start,
 )
 from actors.environments.failures import Failure, Overran
+from actors.environments.processes.parent import CLOSING
 from actors.errors import InputError
 from actors.types.episode import COUNTS, Answer, Ask, Ended
 
@@ -70,7 +71,8 @@ class Session:
     async def abandon_all(self) -> None:
         for number in self._episodes:
             self._follow(Abandon(number))
-        await asyncio.gather(*self._episodes.values(), return_exceptions=True)
+        if self._episodes:
+            await asyncio.wait(self._episodes.values(), timeout=CLOSING)
 
     async def _hears_more(self) -> bool:
         self._heard.clear()

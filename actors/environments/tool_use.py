@@ -43,7 +43,8 @@ async def converse(
 
 async def read_schemas(reading: Awaitable[Tools]) -> Tools:
     try:
-        return await asyncio.wait_for(reading, LOAD_SECONDS)
+        async with asyncio.timeout(LOAD_SECONDS):
+            return await reading
     except TimeoutError:
         raise Overran(f"reading the tools took over {LOAD_SECONDS:g} s") from None
 

@@ -120,6 +120,23 @@ def test_abandoned_episodes_are_closed_and_their_keys_can_come_again(tmp_path):
     assert not survivors(set(psutil.Process().children(recursive=True)) - before)
 
 
+def test_whenever_episodes_are_abandoned_each_is_closed_and_gives_up_its_place(tmp_path):
+    (gate := tmp_path / "gate").mkdir()
+    log, draw = tmp_path / "log", random.Random(0)
+
+    async def test(table):
+        for _ in range(15):
+            scripts = (Script("a", draw.choice(["win", "raise", "hang"])) for _ in range(12))
+            games = [table.play(script, log=str(log)) for script in scripts]
+            await asyncio.sleep(draw.random() / 10)
+            table.client.clear()
+            await asyncio.gather(*games, return_exceptions=True)
+        await asyncio.gather(*(table.play(Script(f"meet {gate} 8", "win")) for _ in range(8)))
+
+    run(tmp_path, test, **OBEDIENT, concurrency=8)
+    assert notes(log).count("close") == notes(log).count("reset") > 0
+
+
 def test_blocking_steps_run_at_once_and_the_global_generators_are_each_episodes_own(tmp_path):
     (gate := tmp_path / "gate").mkdir()
 

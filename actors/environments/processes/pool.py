@@ -40,7 +40,8 @@ class Process(Generic[C]):
     async def at(cls, connection: socket.socket, deadline: float) -> "Process[C]":
         process = cls(*await asyncio.open_unix_connection(sock=connection), deadline)
         try:
-            process._pid = await asyncio.wait_for(process._reply, _FORKING)
+            async with asyncio.timeout(_FORKING):  # `wait_for` can swallow a cancellation.
+                process._pid = await process._reply
         except TimeoutError:
             raise Failure(f"no process started in {_FORKING:g} s") from None
         finally:

@@ -176,7 +176,8 @@ def _stage(config: JobConfig, preflight: Preflight, fleet: Fleet, journal: Journ
 
 def _roles(config: TrainConfig, preflight: Preflight, fleet: Fleet, journal: Journal) -> Roles:
     fingerprint = preflight.roles["policy"].vocabulary.fingerprint
-    return Roles.of(config, fleet, fingerprint, preflight.max_prompt_tokens, journal.show_warning)
+    budget, longest = preflight.max_prompt_tokens, preflight.longest_episode
+    return Roles.of(config, fleet, fingerprint, budget, journal.show_warning, longest)
 
 
 def _resume_point(preflight: Preflight, folder: RunFolder) -> Checkpoint | None:

@@ -54,7 +54,7 @@ class EnvironmentConfig(WorkersConfig):
     """Turns of the policy in an episode. It then ends, and trains with its rewards so far."""
     max_tokens: int | None = bounded(None, at_least=2)
     """Tokens of an episode, with its prompt and observations. It then ends, and trains with its
-    rewards so far. Null: the policy's context."""
+    rewards so far. Null: the policy's context, up to 32,768."""
     max_observation_chars: int = bounded(16384, at_least=64)
     """Characters of one observation or tool result. A longer one loses its middle."""
     deadline: float = bounded(60.0, above=0)

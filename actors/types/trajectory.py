@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from actors.types.context import Context
 from actors.types.score import Score
 from actors.types.spans import Spans
 from actors.types.transcript import Floats, Ints, Row, Transcript
@@ -22,6 +23,8 @@ class Key(NamedTuple):
     group: int
     """Its prompt's place among those of that step. A group is one prompt's samples."""
     sample: int
+    serial: int = 0
+    """Tells apart the requests for an episode's turns."""
 
 
 class Sampling(NamedTuple):
@@ -44,6 +47,10 @@ class Request:
     """Ends the response before `rollout.max_new_tokens`."""
     sampling: Sampling | None = None
     """In place of the `rollout` section's. Log-probs stay at `rollout.temperature`."""
+    context: Context | None = None
+    """For a turn of an episode: what it answers, in place of the row's prompt."""
+    room: int | None = None
+    """The tokens that the episode has left, for what the turn observes and what it samples."""
 
 
 class Dropped(NamedTuple):
@@ -73,7 +80,10 @@ def _not_yet() -> Floats:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Trajectory:
-    """An engine makes it, and the other fields join in this order."""
+    """An engine makes it, and the other fields join in this order.
+
+    An episode is one trajectory. Its [actions] are those of all its turns, in order.
+    """
 
     key: Key
     transcript: Transcript
@@ -83,6 +93,10 @@ class Trajectory:
     """[actions] How many steps the weights that sampled the action had trained."""
     counts: Mapping[str, Counts] = field(default_factory=dict)
     """By role."""
+    malformed: str | None = None
+    """Why a tool call that a single turn began could not be parsed."""
+    turn_rewards: tuple[float, ...] = ()
+    """[turns] The environment's. Their sum is among the `scores`."""
 
     scores: Mapping[str, Score] = field(default_factory=dict)
     """By rewarder."""
@@ -98,11 +112,16 @@ class Trajectory:
     old_logprobs: Floats | None = None
     """[actions] The trainer's before the step's updates, in a step that has a pass for them."""
     token_rewards: Floats = field(default_factory=_not_yet)
-    """[actions] The reward, on the last action, less each action's KL penalty."""
+    """[actions] Each reward on the last action of its turn, less each action's KL penalty."""
     advantages: Floats = field(default_factory=_not_yet)
     """[actions]"""
     returns: Floats = field(default_factory=_not_yet)
     """[actions] The critic's targets."""
+
+    @classmethod
+    def empty(cls, key: Key, transcript: Transcript) -> Self:
+        """Nothing could be sampled."""
+        return cls(key, transcript, _not_yet(), np.empty(0, np.int32))
 
     @property
     def version(self) -> int:
@@ -111,8 +130,14 @@ class Trajectory:
 
     @property
     def tokens(self) -> int:
-        """Of prompt and response, in the policy's vocabulary."""
-        return len(self.transcript.prompt_ids) + len(self.logprobs)
+        """All that the policy was shown or sampled."""
+        return self.transcript.tokens
+
+    @property
+    def turn_lengths(self) -> list[int]:
+        """[turns] In actions."""
+        earlier = [len(turn.action_ids) for turn in self.transcript.earlier]
+        return [*earlier, len(self.logprobs) - sum(earlier)]
 
     def log_ratios(self, logprobs: Floats) -> Floats:
         """[actions] Of the policy, with these log-probs, to the reference."""

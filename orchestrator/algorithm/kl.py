@@ -10,11 +10,13 @@ from orchestrator.config.algorithm import AlgorithmConfig
 
 
 def token_rewards(trajectory: Trajectory, kl_coef: float) -> Floats:
-    """[actions] Each action pays for its own log-ratio, and the last one earns the reward."""
+    """[actions] Each action pays for its own log-ratio, and the last of a turn earns its reward."""
     old = trajectory.old_logprobs
     rewards = trajectory.log_ratios(trajectory.logprobs if old is None else old)
     rewards *= np.float32(-kl_coef)
-    rewards[-1] += trajectory.reward
+    rewards[-1] += trajectory.reward - sum(trajectory.turn_rewards)
+    if trajectory.turn_rewards:
+        rewards[np.cumsum(trajectory.turn_lengths) - 1] += trajectory.turn_rewards
     if len(trajectory.token_rewards):  # The overlong penalty is there already.
         rewards += trajectory.token_rewards
     return rewards

@@ -1,5 +1,6 @@
 """How long a sample is and may be, for the overlong penalty and the constant-length average."""
 
+import sys
 from collections.abc import Sequence
 
 from actors.types.trajectory import Trajectory
@@ -8,7 +9,10 @@ from orchestrator.config.schema import TrainConfig
 
 def max_actions(config: TrainConfig) -> int:
     """The most that one sample may have."""
-    return config.rollout.max_new_tokens
+    most, environment = config.rollout.max_new_tokens, config.environment
+    if environment is None:
+        return most
+    return min(most * environment.max_turns, environment.max_tokens or sys.maxsize)
 
 
 def action_counts(batch: Sequence[Trajectory]) -> list[int]:
@@ -16,9 +20,12 @@ def action_counts(batch: Sequence[Trajectory]) -> list[int]:
 
 
 def overlong_penalties(batch: Sequence[Trajectory], config: TrainConfig) -> list[float]:
-    """DAPO's: from zero where the buffer begins, in a line to the whole weight at the limit."""
+    """DAPO's: from zero where the buffer begins, in a line to the whole weight at the limit.
+
+    That limit is a turn's, so an episode pays for its longest one.
+    """
     penalty = config.algorithm.overlong_penalty
     assert penalty is not None
-    free = max_actions(config) - penalty.buffer
-    shares = ((count - free) / penalty.buffer for count in action_counts(batch))
+    free = config.rollout.max_new_tokens - penalty.buffer
+    shares = ((max(each.turn_lengths) - free) / penalty.buffer for each in batch)
     return [penalty.weight * min(max(share, 0.0), 1.0) for share in shares]

@@ -71,7 +71,7 @@ class RewardMix:
         overlong = (
             partial(overlong_penalties, config=config) if algorithm.overlong_penalty else None
         )
-        return cls(config.rewards, algorithm.unfinished_penalty, overlong)
+        return cls(config.reward_terms, algorithm.unfinished_penalty, overlong)
 
     def applies(self, name: str, row: Row) -> bool:
         """Whether the row passes this rewarder's `where`."""
@@ -178,7 +178,7 @@ def _penalized(
     shaped, total = [], []
     for each, reward, penalty in zip(batch, rewards.total, penalties, strict=True):
         token_rewards = np.zeros_like(each.logprobs)
-        token_rewards[-1] = -penalty
+        token_rewards[-1:] = -penalty
         shaped.append(replace(each, token_rewards=token_rewards))
         total.append(None if reward is None else reward - penalty)
     metrics = rewards.metrics | _summary(total) | {"response/overlong_penalty": fmean(penalties)}

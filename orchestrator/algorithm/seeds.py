@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
+import xxhash
 
 from actors.types.trajectory import Key, Request
 from actors.types.transcript import Row
@@ -30,3 +31,8 @@ def requests(
         [Request(Key(step, group, sample), row, own) for sample, own in enumerate(seeds)]
         for group, (row, seeds) in enumerate(zip(rows, drawn, strict=True), first)
     ]
+
+
+def of_turn(seed: int, turn: int) -> int:
+    """From an episode's seed."""
+    return xxhash.xxh3_64_intdigest(str(turn).encode(), seed) >> 2

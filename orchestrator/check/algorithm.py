@@ -10,7 +10,6 @@ from actors.rewards.rules import source
 from actors.types.batches import Weighted
 from actors.types.trajectory import Trajectory
 from orchestrator.algorithm.advantages import own, with_advantages
-from orchestrator.algorithm.lengths import max_actions
 from orchestrator.check.made_up import made_up_batch
 from orchestrator.check.preflight import Preflight
 from orchestrator.config.algorithm import AlgorithmConfig
@@ -21,7 +20,7 @@ def check_algorithm(preflight: Preflight, config: TrainConfig) -> None:
     """After the rows are read, since a function may count on their columns."""
     algorithm = config.algorithm
     if penalty := algorithm.overlong_penalty:
-        if penalty.buffer > (most := max_actions(config)):
+        if penalty.buffer > (most := config.rollout.max_new_tokens):
             preflight.add_problems(
                 f"algorithm.overlong_penalty.buffer: {penalty.buffer} is more than the {most} "
                 "tokens that a response may have. Lower it, or raise rollout.max_new_tokens"

@@ -68,6 +68,12 @@ def _of_ppo(preflight: Preflight, config: TrainConfig, role: str, own: Any) -> W
     assert found.shape is not None
     new, limit, data = config.rollout.max_new_tokens, preflight.max_prompt_tokens, config.data
     prompt, samples = min(found.longest_prompt or limit, limit), data.samples_per_prompt
+    if config.environment and preflight.longest_episode:
+        total = config.environment.max_tokens or preflight.longest_episode
+        # An engine holds one sequence of an episode, and a trainer all of them at once.
+        total = preflight.longest_episode if role == "rollout" else total
+        prompt = limit = min(prompt, total - 1)
+        new = total - prompt
     longest = min(prompt + new, found.vocabulary.context)
     group = prompt + samples * new  # The tokens of a prompt's samples, if they share it.
     return Workload(

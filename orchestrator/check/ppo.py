@@ -20,6 +20,7 @@ from actors.rewards.kinds.model import ModelRewarder
 from actors.types.transcript import Row
 from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.check.algorithm import check_algorithm
+from orchestrator.check.episodes import check_environment, longest_episode
 from orchestrator.check.preflight import USUAL_PROMPT_LIMIT, Preflight
 from orchestrator.check.prompts import check_prompts, check_template_args
 from orchestrator.cluster.connect import embeds
@@ -40,6 +41,8 @@ def check_ppo(preflight: Preflight, config: TrainConfig) -> None:
             if may_have_vllm and config.rollout.engine != "transformers":
                 context = _context_in_vllm(config, context)
             preflight.max_prompt_tokens = _prompt_budget(config, context)
+            if config.environment:
+                preflight.longest_episode = longest_episode(config, config.environment, context)
     for key, target in (("train", "train"), ("eval", "held_out")):
         if (source := getattr(config.data, key)) is None:
             continue
@@ -56,9 +59,11 @@ def check_ppo(preflight: Preflight, config: TrainConfig) -> None:
             # All that a reward model's own check adds is the dry load, which every role gets.
             checker = Rewarder if kind is ModelRewarder else kind
             preflight.add_problems(*checker.check(name, rewarder, columns))
-        if rows and any(rewarder.where for rewarder in config.rewards.values()):
+        if rows and config.needs_rewarder and any(r.where for r in config.rewards.values()):
             _check_filters(preflight, f"data.{key}", rows, RewardMix(config.rewards))
     _check_contexts(preflight, config, codecs)
+    if config.environment:
+        check_environment(preflight, config, config.environment, codecs)
     check_algorithm(preflight, config)
     wanted = config.rollout.engine == "vllm" or config.rollout.tensor_parallel > 1
     if wanted and not may_have_vllm:

@@ -45,6 +45,8 @@ class Preflight:
     train: Examples[Any] | None = None
     held_out: Examples[Any] | None = None
     max_prompt_tokens: int = 0
+    longest_episode: int | None = None
+    """The tokens that a sequence of an episode may reach."""
     _loaded: dict[tuple[Any, ...], Vocabulary] = field(default_factory=dict, repr=False)
 
     @contextmanager

@@ -119,19 +119,28 @@ def check(
 @app.command()
 def bridge(
     config: Config,
-    text: Annotated[str, typer.Option(help="The response to show.")],
+    text: Annotated[str | None, typer.Option(help="The response to show.")] = None,
     overrides: Overrides = None,
     prompt: Annotated[str | None, typer.Option(help="The prompt before it.")] = None,
     row: Annotated[
         int | None, typer.Option(min=1, help="Take the prompt from this row of data.train.")
     ] = None,
+    messages: Annotated[
+        str | None, typer.Option(help="A JSON file with a conversation to show as an episode.")
+    ] = None,
 ) -> None:
     """Show how a text crosses to each role, token by token."""
-    from orchestrator.check.crossing import show_crossing
+    from orchestrator.check.crossing import show_crossing, show_episode
     from orchestrator.config.loader import load
     from orchestrator.config.schema import TrainConfig
 
-    show_crossing(terminal.console(), load(TrainConfig, config, overrides or ()), prompt, text, row)
+    console, loaded = terminal.console(), load(TrainConfig, config, overrides or ())
+    if text is not None and messages is None:
+        show_crossing(console, loaded, prompt, text, row)
+    elif messages is not None and (text, prompt, row) == (None, None, None):
+        show_episode(console, loaded, messages)
+    else:
+        raise InputError("give a response with --text, or else only a conversation with --messages")
 
 
 @app.command()

@@ -1,7 +1,6 @@
 """The policy's client."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from actors.config import LossConfig, PolicyConfig, RolloutConfig

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from actors.types.trajectory import Key, Request, Trajectory
 from orchestrator.cluster.group import WorkerGroup
@@ -20,6 +20,11 @@ Out = TypeVar("Out")
 
 _PASSES_A_CALL = 16  # Micro-batches. More would only delay results, and lose more to a failure.
 _OVERSHOOT = 1.2  # A replica takes up to this much of its share to keep a group together.
+
+
+class Source(Protocol):
+    working: asyncio.Future[None] | None
+    """Done when no more work will come from it for now."""
 
 
 @dataclass(eq=False)
@@ -67,14 +72,14 @@ class RoleQueue(ABC, Generic[R, In, Out]):
         """Since a result last came."""
         self._changed = asyncio.Event()
         self._serving: asyncio.Task[None] | None = None
-        self._draining: asyncio.Future[None] | None = None
+        self.working: asyncio.Future[None] | None = None
         """Done when the role's latest turn is."""
         self._feeding: set[asyncio.Task[Worker[R]]] = set()
         self._intact = True
         """No replica was lost in this turn."""
-        self._source: RoleQueue[Any, Any, Any] | None = None
+        self._source: Source | None = None
 
-    def follow(self, source: "RoleQueue[Any, Any, Any]") -> None:
+    def follow(self, source: Source) -> None:
         """Keep a shared GPU while `source` works, since its results are about to come here."""
         self._source = source if self._group.offloads else None
 
@@ -89,7 +94,7 @@ class RoleQueue(ABC, Generic[R, In, Out]):
             return submission.answer
         rest = 0
         for item in reversed(items):
-            rest += (cost := item.tokens if isinstance(item, Trajectory) else 1)
+            rest += (cost := max(item.tokens, 1) if isinstance(item, Trajectory) else 1)
             heapq.heappush(self._waiting, _Entry(item.key, item, submission, cost, rest))
         self._unfinished += rest
         self._open.add(submission)
@@ -128,8 +133,8 @@ class RoleQueue(ABC, Generic[R, In, Out]):
         """Until nothing is left, or until a replica is lost and the others have finished."""
         free, feeding, self._intact = deque(replicas), self._feeding, True
         ended = deque[asyncio.Task[Worker[R]]]()
-        self._draining = draining = asyncio.Future[None]()
-        more = self._source and self._source._draining
+        self.working = draining = asyncio.Future[None]()
+        more = self._source and self._source.working
         if more:
             more.add_done_callback(lambda _: self._changed.set())
 

@@ -27,11 +27,12 @@ class RolloutClient(RoleQueue["Rollout", Request, Trajectory]):
         model: PolicyConfig,
         max_prompt_tokens: int,
         interruptible: bool,
+        longest: int | None,
     ) -> None:
         def build(config: RolloutConfig, _: World) -> "Rollout":
             from actors.roles.rollout import Rollout
 
-            return Rollout(config, model, max_prompt_tokens, interruptible)
+            return Rollout(config, model, max_prompt_tokens, interruptible, longest)
 
         group = fleet.add_replicas("rollout", config, build)
         self._weights = WeightSync(group, policy, config.tensor_parallel, fleet.max_retries)

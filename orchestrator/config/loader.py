@@ -18,7 +18,13 @@ from orchestrator.config import scalars
 from orchestrator.config.environment import as_written, mark
 from orchestrator.config.files import locate, rewrite_files
 from orchestrator.config.job import job_id
-from orchestrator.config.schema import RewardsConfig, ScoreConfig, SupervisedConfig, TrainConfig
+from orchestrator.config.schema import (
+    JobConfig,
+    RewardsConfig,
+    ScoreConfig,
+    SupervisedConfig,
+    TrainConfig,
+)
 from orchestrator.config.typed import build, section_class
 
 S = TypeVar("S", bound=Section)
@@ -49,6 +55,10 @@ def load(schema: type[S], source: str, overrides: Sequence[str] = ()) -> S:
         return str(found.absolute())
 
     rewrite_files(config, absolute, folders)
+    for role in config.roles().values() if isinstance(config, JobConfig) else ():
+        # Without the dot, a folder beside the config could hide a model on the hub.
+        if isinstance(role, TextConfig) and role.model.startswith("./"):
+            role.model = role.model if Path(role.model).exists() else absolute(role.model)
     return config
 
 

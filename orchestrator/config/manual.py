@@ -33,7 +33,7 @@ parley train sentiment run.steps=10 policy.lora.rank=8 'rollout.stop=["."]'
   shell's quotes: `'data.prompt_template=Q: {{ question }}'`. Double quotes inside those give `\\n`.
 - In a free-form mapping such as `template_args`, quote text that looks like a number or `false`.
 - A data file, Python file, template or rubric is looked for in the current folder, then beside
-  the config.
+  the config. So is a model whose name starts with `./`.
 - `${run.seed}` stands for another setting, and `\\${` is a plain `${`.
 - `${oc.env:NAME}` reads the environment. Text from there stays an expression in the run's
   `config.yaml`.

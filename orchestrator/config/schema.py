@@ -12,6 +12,7 @@ from actors.config import (
     TrainerConfig,
     WorkersConfig,
 )
+from actors.environments import EnvironmentConfig
 from actors.errors import InputError
 from actors.rewards import RewarderConfig
 from actors.settings import REQUIRED, Section, bounded
@@ -20,6 +21,8 @@ from orchestrator.config.data import DataConfig, ExampleConfig, PromptConfig
 
 REWARD_SUMMARIES = ("mean", "std", "dropped", "unscored")
 """The metrics under `reward/` that are of all rewarders together, and so can name none."""
+ENVIRONMENT = "environment"
+"""The name of the environment's reward among the rewarders'."""
 
 
 @dataclass(kw_only=True)
@@ -105,8 +108,12 @@ class RewardsConfig(Section):
     rewards: dict[str, RewarderConfig] = field(default_factory=dict)
     """The rewarders, by names of your choice. The weighted sum of their scores is the reward."""
 
+    @property
+    def needs_rewarder(self) -> bool:
+        return True
+
     def problems(self) -> Iterator[str]:
-        if not self.rewards:
+        if self.needs_rewarder and not self.rewards:
             yield "rewards: there is none. Add one, such as {mine: {kind: model, model: NAME}}"
         for name in self.rewards:
             if not name.replace("-", "_").isidentifier() or name in REWARD_SUMMARIES:
@@ -132,6 +139,7 @@ class TrainConfig(JobConfig, RewardsConfig):
     reference: ReferenceConfig = field(default_factory=ReferenceConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    environment: EnvironmentConfig | None = None
 
     def __post_init__(self) -> None:
         """A role that stands for the policy's model reads text as the policy does."""
@@ -149,10 +157,26 @@ class TrainConfig(JobConfig, RewardsConfig):
             roles["reference"] = self.reference
         if self.algorithm.needs_critic:
             roles["critic"] = self.critic
+        if self.environment:
+            roles["environment"] = self.environment
         return roles | {f"rewards.{name}": each for name, each in self.rewards.items()}
+
+    @property
+    def needs_rewarder(self) -> bool:
+        return self.environment is None or self.environment.kind == "tools"
+
+    @property
+    def reward_terms(self) -> dict[str, RewarderConfig]:
+        """The rewarders, and the environment as one more."""
+        if self.environment is None:
+            return self.rewards
+        own = RewarderConfig(kind=ENVIRONMENT, on_error=self.environment.on_error)
+        return {ENVIRONMENT: own, **self.rewards}
 
     def problems(self) -> Iterator[str]:
         yield from RewardsConfig.problems(self)
+        if self.environment and ENVIRONMENT in self.rewards:
+            yield f"rewards.{ENVIRONMENT}: the environment's own reward has that name. Rename it"
         algorithm, data = self.algorithm, self.data
         if algorithm.compares_samples and data.samples_per_prompt < 2:
             yield (
@@ -161,8 +185,8 @@ class TrainConfig(JobConfig, RewardsConfig):
             )
         if algorithm.minibatches > (samples := data.prompts_per_step * data.samples_per_prompt):
             yield f"algorithm.minibatches: a step has only {samples} samples to divide. Lower it"
-        for name in sorted(self.eval.pass_scores.keys() - self.rewards.keys()):
-            known = ", ".join(self.rewards)
+        for name in sorted(self.eval.pass_scores.keys() - self.reward_terms.keys()):
+            known = ", ".join(self.reward_terms)
             yield f"eval.pass_scores.{name}: there is no such rewarder. Use one of {known}"
         if (self.eval.temperature or 0) > 2 * self.rollout.temperature:  # vLLM takes their ratio.
             yield "eval.temperature: it may be at most twice rollout.temperature. Lower it"

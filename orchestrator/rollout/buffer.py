@@ -8,6 +8,7 @@ forward, so the bound holds.
 
 import asyncio
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from actors.types.trajectory import Key, Trajectory
@@ -81,7 +82,7 @@ class Buffer:
                 raise each
         # After any other failure, a resume samples the step anew.
         whole = [group for group in found if isinstance(group, list)]
-        stale = whole == found and any(t.version < self._finished for g in whole for t in g)
+        stale = whole == found and any((t.versions < self._finished).any() for t in chain(*whole))
         stored = [list(map(to_json, group)) for group in whole] if stale else None
         return {"cursor": self._cursor, "in_flight": stored}
 

@@ -13,6 +13,7 @@ from orchestrator.clients.reference import ReferenceClient, SharedReferenceClien
 from orchestrator.clients.rewarder import RewarderClient
 from orchestrator.clients.rollout import RolloutClient
 from orchestrator.cluster.tasks import unattended
+from orchestrator.rollout.episodes import Episodes
 
 
 @dataclass
@@ -30,11 +31,12 @@ class Pipeline:
     rewarders: Mapping[str, RewarderClient]
     mix: RewardMix
     """Without statistics or length penalties."""
+    episodes: Episodes | None = None
 
     def start(
         self, requests: Sequence[Request], score: bool = True, drop_ties: bool = False
     ) -> PendingGroup:
-        sampled = self.rollout.submit(requests)
+        sampled = (self.episodes or self.rollout).submit(requests)
         return self._pending(sampled, drop_ties) if score else PendingGroup(sampled, sampled)
 
     def resume(self, group: list[Trajectory]) -> PendingGroup:
@@ -45,7 +47,8 @@ class Pipeline:
 
     def clear(self) -> None:
         """Abandon all work."""
-        for queue in filter(None, (self.rollout, self.reference, *self.rewarders.values())):
+        queues = (self.episodes, self.rollout, self.reference, *self.rewarders.values())
+        for queue in filter(None, queues):
             queue.clear()
 
     def _pending(self, sampled: asyncio.Future[list[Trajectory]], drop_ties: bool) -> PendingGroup:
@@ -60,27 +63,28 @@ class Pipeline:
     async def _score(
         self, sampled: Awaitable[list[Trajectory]], drop_ties: bool
     ) -> list[Trajectory]:
-        group = await sampled
+        unscored = dict.fromkeys(self.rewarders, Score())
+        group = [replace(each, scores={**each.scores, **unscored}) for each in await sampled]
+        wanted = [each for each in group if not each.dropped]
         # All are queued before any is awaited.
         scoring = {
-            name: rewarder.submit(group)
+            name: rewarder.submit(wanted)
             for name, rewarder in self.rewarders.items()
             if self.mix.applies(name, group[0].transcript.row)
         }
-        if drop_ties and self._ties(scored := await self._with_scores(group, scoring)):
-            return [replace(each, tied=True) for each in scored]  # The reference is spared.
+        if drop_ties and self._ties(scored := await self._with_scores(wanted, scoring)):
+            return [replace(each, tied=True) for each in updated(group, scored)]
         if self.reference:
-            logprobs = await self.reference.submit(group)
-            group = list(map(Trajectory.with_reference, group, logprobs))
-        return await self._with_scores(group, scoring)
+            logprobs = await self.reference.submit(wanted)
+            wanted = list(map(Trajectory.with_reference, wanted, logprobs))
+        return updated(group, await self._with_scores(wanted, scoring))
 
     async def _with_scores(
         self, group: list[Trajectory], scoring: Mapping[str, asyncio.Future[list[Score]]]
     ) -> list[Trajectory]:
         found = {name: await scores for name, scores in scoring.items()}
-        unscored = dict.fromkeys(self.rewarders, Score())
         return [
-            replace(each, scores=unscored | {name: found[name][index] for name in found})
+            replace(each, scores={**each.scores, **{name: found[name][index] for name in found}})
             for index, each in enumerate(group)
         ]
 
@@ -88,6 +92,11 @@ class Pipeline:
         """A group without any score is no tie: its step has to see that scoring fails."""
         kept = [each for each in self.mix.reward(group)[0] if not each.dropped]
         return bool(kept) and tied(kept)
+
+
+def updated(batch: Sequence[Trajectory], newer: Iterable[Trajectory]) -> list[Trajectory]:
+    by_key = {each.key: each for each in newer}
+    return [by_key.get(each.key, each) for each in batch]
 
 
 async def joined(groups: Iterable[asyncio.Future[list[Trajectory]]]) -> list[Trajectory]:

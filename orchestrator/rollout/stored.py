@@ -3,12 +3,15 @@
 import base64
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
-from actors.types.trajectory import Key, Trajectory
+from actors.types.score import Score
+from actors.types.trajectory import Dropped, Key, Trajectory
 from actors.types.transcript import Cue, Row, Transcript
+from orchestrator.config.schema import ENVIRONMENT
 
 _ID_FIELDS = ("ends", "prompt_ids", "action_ids")
 _BYTE_FIELDS = ("response", "tail")
@@ -23,8 +26,9 @@ def to_json(trajectory: Trajectory) -> dict[str, Any]:
         **({"earlier": earlier} if earlier else {}),
         "fingerprint": transcript.fingerprint,
         "logprobs": trajectory.logprobs.tolist(),
-        "version": trajectory.version,
-        "counts": dict(trajectory.counts["policy"]),
+        "version": trajectory.version if len(trajectory.versions) else 0,
+        "counts": dict(trajectory.counts.get("policy", {})),
+        **({"episode": _episode_to_json(trajectory)} if "environment" in trajectory.counts else {}),
     }
 
 
@@ -35,7 +39,29 @@ def from_json(key: Key, stored: Mapping[str, Any]) -> Trajectory:
     transcript = replace(last, earlier=tuple(earlier))
     logprobs = np.array(stored["logprobs"], np.float32)
     versions = np.full(len(logprobs), stored["version"], np.int32)
-    return Trajectory(key, transcript, logprobs, versions, {"policy": stored["counts"]})
+    trajectory = Trajectory(key, transcript, logprobs, versions, {"policy": stored["counts"]})
+    return _with_episode(trajectory, stored["episode"]) if "episode" in stored else trajectory
+
+
+def _episode_to_json(episode: Trajectory) -> dict[str, Any]:
+    score = episode.scores[ENVIRONMENT]
+    return {
+        "reward": score.value,
+        "error": score.error,
+        "turn_rewards": episode.turn_rewards,
+        "counts": episode.counts["environment"],
+        "dropped": episode.dropped,
+    }
+
+
+def _with_episode(trajectory: Trajectory, stored: Mapping[str, Any]) -> Trajectory:
+    return replace(
+        trajectory,
+        scores={ENVIRONMENT: Score(stored["reward"], stored["error"])},
+        turn_rewards=tuple(stored["turn_rewards"]),
+        counts={**trajectory.counts, "environment": stored["counts"]},
+        dropped=tuple(starmap(Dropped, stored["dropped"])),
+    )
 
 
 def _turn_to_json(turn: Transcript) -> dict[str, Any]:

@@ -107,7 +107,11 @@ def _settings(config: TrainConfig) -> tuple[object, ...]:
     rollout, sampling = config.rollout, _sampling(config)
     rewarders = [rewarder for _, rewarder in sorted(config.rewards.items())]
     # These count only where they are set, so that a run without them keeps its digest.
+    optional: dict[str, object]
     optional = {"top_k": sampling.top_k, "more samples": config.eval.samples_per_prompt - 1}
+    if environment := config.environment:
+        code = [Path(reference).name for _, reference in environment.references()]
+        optional["environment"] = code, environment.args, environment.max_turns
     return (
         [
             rollout.max_new_tokens,

@@ -23,18 +23,30 @@ def of_samples(
     kept = [each for each in batch if not each.dropped]
     metrics = defaultdict(float, rewards.metrics)
     metrics["response/length"] = actions / len(batch)
-    metrics["response/truncated"] = fmean(each.transcript.finish == "length" for each in batch)
+    metrics["response/truncated"] = fmean(map(_is_truncated, batch))
     metrics["response/dropped"] = len(batch) - len(kept)
     if kept and algorithm.compares_samples:
         metrics["response/tied"] = fmean(map(tied, groups(kept)))
     for each in batch:
         for role, counts in each.counts.items():
             for key, count in counts.items():
-                metrics[f"bridge/{role}/{key}"] += count
-    metrics["bridge/noncanonical"] = metrics.pop("bridge/policy/noncanonical") / len(batch)
+                metrics[f"episode/{key}" if role == "environment" else f"bridge/{role}/{key}"] += (
+                    count
+                )
+    if "environment" in batch[0].counts:
+        metrics["episode/turns"] = fmean(len(each.turn_lengths) for each in batch)
+        metrics["episode/tokens"] = fmean(each.tokens for each in batch)
+    metrics["bridge/noncanonical"] = metrics.pop("bridge/policy/noncanonical", 0) / len(batch)
     for key in [key for key in metrics if key.endswith("/response_tokens")]:
-        metrics[key.removesuffix("response_tokens") + "inflation"] = metrics.pop(key) / actions
+        role = key.split("/")[1]
+        read = sum(len(t.logprobs) for t in batch if role in t.counts) or actions
+        metrics[f"bridge/{role}/inflation"] = metrics.pop(key) / read
     return dict(metrics)
+
+
+def _is_truncated(sample: Trajectory) -> bool:
+    out_of_room = sample.counts.get("environment", {}).get("max_tokens")
+    return sample.transcript.finish == "length" or bool(out_of_room)
 
 
 def explained_variance(batch: Sequence[Trajectory], gamma: float) -> dict[str, float]:
@@ -60,6 +72,7 @@ def record(sample: Trajectory, rewards: Rewards, index: int) -> dict[str, Any]:
         "prompt": sample.transcript.row.prompt,
         "response": sample.transcript.text,
         **response_parts(sample.transcript),
+        **({"messages": sample.transcript.messages} if "environment" in sample.counts else {}),
         "reward": rewards.total[index],
         "rewards": rewards.parts[index],
     }

@@ -12,7 +12,9 @@ def pass_scores(config: TrainConfig) -> dict[str, float]:
     """The least score that passes, by rewarder. A reward model's scale or a length has no mark."""
     return config.eval.pass_scores or {
         name: 1.0
-        for name, rewarder in config.rewards.items()
+        for name, rewarder in (
+            config.rewards if config.needs_rewarder else config.reward_terms
+        ).items()
         if rewarder.weight > 0
         and not isinstance(rewarder, ModelRewarderConfig)
         and getattr(rewarder, "function", None) != "length"

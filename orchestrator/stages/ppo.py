@@ -13,6 +13,7 @@ from orchestrator.algorithm.drops import count_drops, count_ties, failing
 from orchestrator.algorithm.returns import groups
 from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.checkpoint.best import Evaluation
+from orchestrator.clients.queue import by_key
 from orchestrator.clients.trainer import Trained
 from orchestrator.cluster.tasks import both
 from orchestrator.config.schema import TrainConfig
@@ -105,12 +106,12 @@ class PPO:
 
     async def _with_scores_and_values(self, sampled: Sequence[Trajectory]) -> list[Trajectory]:
         """The critic needs no scores, so it works while the last ones come in."""
-        wanted = [each for each in sampled if not each.tied]
+        wanted = [each for each in sampled if not (each.tied or each.dropped)]
         if not (self.critic and wanted):
             return await self.buffer.scored()
         scored, values = await both(self.buffer.scored(), self.critic.values(wanted))
-        found = iter(values)
-        return [each if each.tied else each.with_values(next(found)) for each in scored]
+        found = by_key(wanted, values)
+        return [each.with_values(found[each.key]) if each.key in found else each for each in scored]
 
     def _count_left_out(self, step: int, scored: Sequence[Trajectory]) -> _State:
         """Warns of a step that has little to train on, and raises if that goes on."""

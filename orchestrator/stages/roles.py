@@ -6,12 +6,14 @@ from typing import NamedTuple, Self
 from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.algorithm.staleness import in_lockstep
 from orchestrator.clients.critic import CriticClient
+from orchestrator.clients.environment import EnvironmentClient
 from orchestrator.clients.policy import PolicyClient
 from orchestrator.clients.reference import ReferenceClient, SharedReferenceClient
 from orchestrator.clients.rewarder import RewarderClient
 from orchestrator.clients.rollout import RolloutClient
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.config.schema import TrainConfig
+from orchestrator.rollout.episodes import Episodes
 from orchestrator.rollout.pipeline import Pipeline
 
 
@@ -28,16 +30,32 @@ class Roles(NamedTuple):
         fingerprint: str,
         max_prompt_tokens: int,
         warn: Callable[[str], None],
+        longest: int | None = None,
     ) -> Self:
-        """Adds their worker groups to the fleet. `fingerprint` is of the policy's tokenizer."""
+        """Adds their worker groups to the fleet.
+
+        `fingerprint` is of the policy's tokenizer, and `longest` an episode's longest sequence.
+        """
         algorithm, sampling, run = config.algorithm, config.rollout, config.run
         policy = PolicyClient(fleet, config.policy, sampling, algorithm, run)
         critic = None
         if algorithm.needs_critic:
             critic = CriticClient(fleet, config.critic, algorithm, sampling.max_new_tokens, run)
         rollout = RolloutClient(
-            fleet, sampling, policy, config.policy, max_prompt_tokens, not in_lockstep(algorithm)
+            fleet,
+            sampling,
+            policy,
+            config.policy,
+            max_prompt_tokens,
+            not in_lockstep(algorithm),
+            longest,
         )
+        episodes = None
+        if environment := config.environment:
+            assert longest is not None
+            client = EnvironmentClient(fleet, environment, run.in_process, warn)
+            episodes = Episodes(client, rollout, environment, environment.max_tokens or longest)
+            rollout.follow(episodes)
         reference: ReferenceClient | SharedReferenceClient | None = None
         if "reference" in config.roles():
             reference = ReferenceClient(fleet, config.reference, fingerprint, sampling.temperature)
@@ -50,5 +68,5 @@ class Roles(NamedTuple):
         if not algorithm.max_staleness:  # Otherwise the trainers need the GPU while engines work.
             for scorer in filter(None, (reference, *rewarders.values())):
                 scorer.follow(rollout)
-        mix = RewardMix(config.rewards).without_statistics()
-        return cls(policy, critic, Pipeline(rollout, reference, rewarders, mix))
+        mix = RewardMix(config.reward_terms).without_statistics()
+        return cls(policy, critic, Pipeline(rollout, reference, rewarders, mix, episodes))

@@ -73,7 +73,7 @@ class HttpRewarder(EndpointRewarder):
                 "finish": sample.finish,
                 "columns": dict(sample.row.columns),
                 **response_parts(sample),
-                **({"tools": sample.row.tools} if sample.row.tools else {}),
+                **({"tools": sample.tools} if sample.tools else {}),
             }
             for i, sample in enumerate(batch)
         ]

@@ -102,7 +102,7 @@ class Rubric:
         prompt, turn = whole_turn(earlier_turns(transcript) or row.prompt, transcript.message)
         asked = prompt_text(prompt).removesuffix("\nassistant: ")
         texts = {
-            "prompt": f"{tools_as_text(row.tools)}\n{asked}" if row.tools else asked,
+            "prompt": f"{tools_as_text(tools)}\n{asked}" if (tools := transcript.tools) else asked,
             "response": with_calls_as_text(turn)["content"],
         }
         if transcript.turn:

@@ -2,8 +2,8 @@
 
 import codecs
 import math
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import TypedDict
 
 import numpy as np
@@ -16,7 +16,7 @@ from orchestrator.config.schema import TrainConfig
 from orchestrator.telemetry.text import logs_of, reason_of, shorten
 
 MOST_ACTIONS = 1024
-_MOST_MESSAGES = 8
+_MOST_TURNS, _MOST_MESSAGES = 16, 8
 _MESSAGE_CHARACTERS = 2000
 _MOST_LOGS = 32
 
@@ -72,7 +72,7 @@ def _sample(sample: Trajectory, batch: Sequence[Trajectory], config: TrainConfig
         scores={
             name: Scored(
                 score=as_number(score.value),
-                weight=config.rewards[name].weight,
+                weight=config.reward_terms[name].weight,
                 reason=reason_of(score),
                 logs=dict(list(logs_of(score).items())[:_MOST_LOGS]),
             )
@@ -83,9 +83,25 @@ def _sample(sample: Trajectory, batch: Sequence[Trajectory], config: TrainConfig
 
 
 def _turns(sample: Trajectory) -> list[Turn]:
-    """A response to a prompt is an episode of one turn."""
-    observed, count = _observed(sample.transcript.messages[:-1]), len(sample.logprobs)
-    return [Turn(observed=observed, actions=_actions(sample, range(count)), reward=sample.reward)]
+    """Of too many, the first and the last. The last turn also has the rewarders' part."""
+    turns, starts = sample.transcript.turns, [0, *accumulate(sample.turn_lengths)]
+    rewards = list(sample.turn_rewards or [0.0] * len(turns))
+    rewards[-1] += sample.reward - sum(rewards)
+    kept, columns = _ends(len(turns), _MOST_TURNS), _columns(sample)
+    return [
+        Turn(
+            observed=_observed(turns[n].observed),
+            actions=_actions(sample, turns[n], starts[n], columns, MOST_ACTIONS // len(kept)),
+            reward=rewards[n],
+        )
+        for n in kept
+    ]
+
+
+def _ends(count: int, most: int) -> list[int]:
+    return (
+        [*range(count)] if count <= most else [*range(most // 2), *range(count - most // 2, count)]
+    )
 
 
 def _observed(messages: Sequence[Message]) -> list[Message]:
@@ -98,18 +114,24 @@ def _observed(messages: Sequence[Message]) -> list[Message]:
     ]
 
 
-def _actions(sample: Trajectory, span: range, most: int = MOST_ACTIONS) -> Actions:
+def _actions(
+    sample: Trajectory,
+    turn: Transcript,
+    start: int,
+    columns: Mapping[str, Floats | None],
+    most: int,
+) -> Actions:
     """Of too many, the first and the last: credit gathers at the end."""
-    kept = list(span) if len(span) <= most else [*span[: most // 2], *span[-most // 2 :]]
-    transcript, texts = sample.transcript, _texts(sample.transcript)
+    own, texts = _ends(len(turn.action_ids), most), _texts(turn)
+    kept = [start + position for position in own]
     return Actions(
         position=kept,
-        id=transcript.action_ids[kept].tolist(),
-        text=[texts[position] for position in kept],
+        id=turn.action_ids[own].tolist(),
+        text=[texts[position] for position in own],
         version=sample.versions[kept].tolist(),
         numbers={
             name: [float(f"{x:.6g}") if math.isfinite(x) else None for x in column[kept].tolist()]
-            for name, column in _columns(sample).items()
+            for name, column in columns.items()
             if column is not None
         },
     )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from actors.types.episode import COUNTS
 from orchestrator.config.schema import REWARD_SUMMARIES
 from orchestrator.telemetry.eval_figures import by_value, pass_names, stderr_key
 from orchestrator.telemetry.report.charts import Chart, draw, ends
@@ -135,10 +136,17 @@ def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
         "Held out, by value": [chart(runs, *plot) for plot in values],
         "Policy": [chart(runs, *plot) for plot in _POLICY],
         "Sampling": [chart(runs, *plot) for plot in sampling],
+        "Episodes": [chart(runs, *plot) for plot in _episodes(runs)],
         "Critic": [chart(runs, *plot) for plot in _CRITIC],
         "Optimizer": [chart(runs, *plot) for plot in _OPTIMIZER],
     }
     return {name: [*filter(None, charts)] for name, charts in sections.items() if any(charts)}
+
+
+def _episodes(runs: Sequence[Run]) -> list[tuple[str, str, str]]:
+    counts = ((f"episode/{key}", f"Episodes: {key}", "Each step") for key in COUNTS)
+    means = [("episode/turns", "Turns", "Mean"), ("episode/tokens", "Tokens", "With observations")]
+    return [*means, *_if_ever(runs, *counts)]
 
 
 def chart(runs: Sequence[Run], key: str, title: str, note: str) -> Chart | None:

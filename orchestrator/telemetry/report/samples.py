@@ -6,6 +6,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from actors.bridge.messages import as_text
+from actors.types.transcript import Message
 from orchestrator.telemetry.report.runs import Line, is_number, parse_lines
 from orchestrator.telemetry.text import shorten
 
@@ -57,13 +59,20 @@ def _spread(samples: list[LoggedSample]) -> list[LoggedSample]:
 
 
 def _sample(line: Line) -> LoggedSample:
-    prompt = line.get("prompt") or ""
+    prompt, response = line.get("prompt") or "", line.get("response") or ""
+    if messages := line.get("messages"):
+        first = next((n for n, each in enumerate(messages) if each["role"] == "assistant"), 0)
+        prompt, response = messages[:first], _dialogue(messages[first:])
     if isinstance(prompt, list):
-        prompt = "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
+        prompt = _dialogue(prompt)
     return LoggedSample(
         step=line["step"],
         prompt=shorten(prompt, _PROMPT_CHARACTERS),
-        response=shorten(line.get("response") or "", _RESPONSE_CHARACTERS),
+        response=shorten(response, _RESPONSE_CHARACTERS),
         reward=line["reward"] if is_number(line.get("reward")) else None,
         rewards=line.get("rewards") or {},
     )
+
+
+def _dialogue(messages: list[Message]) -> str:
+    return "\n".join(f"{message['role']}: {as_text(message)}" for message in messages)

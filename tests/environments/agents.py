@@ -67,16 +67,16 @@ async def resamples(client, messages):
 
 
 async def retries(client, messages):
-    return float((await chat(client.with_options(max_retries=9), messages, timeout=0.2)).content)
+    return float((await chat(client.with_options(max_retries=9), messages, timeout=0.4)).content)
 
 
 async def retries_by_hand(client, messages):
-    while True:
-        try:
-            said = await chat(client.with_options(max_retries=0), messages, timeout=0.2)
-            return float(said.content)
-        except openai.APITimeoutError:
-            await asyncio.sleep(0.3)
+    try:
+        said = await chat(client.with_options(max_retries=0), messages, timeout=0.2)
+    except openai.APITimeoutError:
+        await asyncio.sleep(0.5)
+        said = await chat(client, messages)
+    return float(said.content)
 
 
 async def stops(client, messages):

@@ -41,8 +41,8 @@ async def _kill_and_resize(path):
         await until(lambda: log.read_text().count("close") == 3)
         assert not await asyncio.to_thread(survivors, orphans)
 
-        await until(lambda: group.whole)  # It is repaired with episodes under way.
-        await asyncio.sleep(0.1)
+        # It is replaced with episodes under way, and a resize waits for those.
+        await until(lambda: group.whole and group.workers[0].phase == "play")
         shrinking = asyncio.create_task(group.resize(1))
         await asyncio.sleep(0.1)
         assert len(group.workers) == 2

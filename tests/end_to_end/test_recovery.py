@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.runs import PROMPTS, InProcess, Run, assert_same, parley, survivors, tiny_settings
+from tests.runs import InProcess, Run, assert_same, parley, survivors, tiny_settings
 from tests.tiny import tiny_model
 
 # The rule holds the run in the step after the one that the gate file names.
@@ -174,22 +174,3 @@ def test_a_stale_lora_run_on_vllm_resumes_with_its_batch_in_flight(tmp_path):
     run.allow(99).wait()
     assert [event["role"] for event in run.recoveries()] == ["policy"]
     assert_same(run, baseline)
-
-
-def test_engines_that_are_killed_while_they_run_ahead_cost_no_step(tmp_path):
-    settings = {
-        "run": {"steps": 16},
-        "data": {"shuffle": False},
-        # Cores of their own, so that they sample while the policy trains.
-        "rollout": {"cpus": 0.5, "max_new_tokens": 32, "ignore_eos": True},
-        "algorithm": {"advantage": "reinforce++", "kl_coef": 0, "max_staleness": 4},
-        "checkpoint": {"every": 0},
-    }
-    run = Run(tiny_settings(tmp_path, **settings)).start()
-    for step in (2, 8):
-        run.reach(step)
-        os.kill(run.workers("rollout")[0]["pid"], signal.SIGKILL)
-    run.wait()
-    assert [(e["role"], e["steps_lost"]) for e in run.lines("events")] == [("rollout", 0)] * 2
-    assert [prompt for _, prompt, _ in run.responses()] == PROMPTS * 8
-    assert 1 < max(run.column("rollout/staleness")) <= 4

@@ -15,7 +15,7 @@ from actors.settings import REQUIRED, bounded, local_file
 _KEYS = {
     "gym": ("factory", "args", "signature", "label_key"),
     "tools": ("functions", "mcp_command", "mcp_url", "mcp_env", "mcp_token_env"),
-    "agent": ("function", "args"),
+    "agent": ("function", "args", "reward_at_limit"),
 }
 _NEEDS_ONE_OF = {
     "gym": ("factory",),
@@ -55,6 +55,8 @@ class EnvironmentConfig(WorkersConfig):
     max_tokens: int | None = bounded(None, at_least=2)
     """Tokens of an episode, with its prompt and observations. It then ends, and trains with its
     rewards so far. Null: the policy's context, up to 32,768."""
+    reward_at_limit: float = bounded(0.0, at_least=-1e9, at_most=1e9)
+    """`agent`: the reward of one that raises when it is refused a turn at those two limits."""
     max_observation_chars: int = bounded(16384, at_least=64)
     """Characters of one observation or tool result. A longer one loses its middle."""
     deadline: float = bounded(60.0, above=0)

@@ -125,6 +125,8 @@ class VllmEngine:
         self._streams = interruptible or bool(codec.stop_strings)
         on_gpu, dtype = default_device().type == "cuda", resolve_dtype(policy.dtype)
         arguments = engine_arguments(config, policy, longest, on_gpu)
+        if interruptible:  # An evaluation, or a turn of an old episode, must not queue behind all.
+            arguments = {"scheduling_policy": "priority"} | arguments
         outline = Outline.of(policy, vocab_size, dtype) if policy.lora else None
         for_lora = lora_arguments(outline, arguments, on_gpu) if outline else {}
         self.merges = for_lora if isinstance(for_lora, str) else None
@@ -196,7 +198,9 @@ class VllmEngine:
             output_kind=RequestOutputKind["DELTA" if self._streams else "FINAL_ONLY"],
         )
         name, prompt = str(next(self._names)), {"prompt_token_ids": generation.context}
-        self._llm.llm_engine.add_request(name, prompt, settings, lora_request=self._adapter)
+        self._llm.llm_engine.add_request(
+            name, prompt, settings, lora_request=self._adapter, priority=generation.request.key.step
+        )
         self._running[name] = generation
 
     def abort(self) -> list[Generation]:

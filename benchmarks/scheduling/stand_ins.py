@@ -3,7 +3,6 @@
 import asyncio
 import heapq
 import math
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,7 +54,7 @@ class Engine:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
         self._clock = 0.0
-        self._waiting: deque[Request] = deque()
+        self._waiting: list[tuple[Key, Request]] = []
         self._running: list[tuple[float, float, int, Key, Request]] = []
         """Each with its end, its start and its first version."""
 
@@ -63,11 +62,12 @@ class Engine:
         return self._workload.rereading * sum(self._clock - each[1] for each in self._running)
 
     def work(self, requests: Sequence[Request], version: int) -> tuple[list[Trajectory], float]:
-        self._waiting += requests
+        for request in requests:
+            heapq.heappush(self._waiting, (request.key, request))
         began, running, ended = self._clock, self._running, list[Trajectory]()
         while True:
             while self._waiting and len(running) < self._workload.slots:
-                request = self._waiting.popleft()
+                _, request = heapq.heappop(self._waiting)
                 end = self._clock + self._workload.seconds(request.seed)
                 heapq.heappush(running, (end, self._clock, version, request.key, request))
             limit = began + (SHORTEST_CALL if ended else LONGEST_CALL)
@@ -76,7 +76,7 @@ class Engine:
                 return ended, self._clock - began
             self._clock, _, first, key, request = heapq.heappop(running)
             counts = {"policy": {"noncanonical": 0, "took": self._workload.seconds(request.seed)}}
-            transcript = Transcript(request.row, b"a")
+            transcript = Transcript(request.row, b"a", action_ids=np.int32([0, 0]))
             ended.append(Trajectory(key, transcript, _TWO, np.int32([first, version]), counts))
 
 

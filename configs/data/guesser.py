@@ -31,6 +31,7 @@ if __name__ == "__main__":
         num_hidden_layers=2,
         num_attention_heads=2,
         max_position_embeddings=128,
+        initializer_range=0.1,
         bos_token_id=None,
         eos_token_id=1,
     )

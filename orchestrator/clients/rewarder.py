@@ -12,7 +12,7 @@ from actors.rewards.endpoint import EndpointConfig
 from actors.rewards.kinds.rule import RuleConfig, RuleRewarder
 from actors.rewards.streaming import StreamingRewarder
 from actors.types.trajectory import Key, Trajectory
-from orchestrator.clients.queue import RoleQueue, _Entry, by_key
+from orchestrator.clients.queue import Entry, RoleQueue, by_key
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.worker import Worker
 
@@ -81,7 +81,7 @@ class RewarderClient(RoleQueue[Rewarder, Trajectory, Score]):
         self._has_room = not full
         return {**scores, **dict.fromkeys(returned, _RETURNED)}
 
-    def _take(self, replicas: int, owed: Iterable[_Entry]) -> list[_Entry]:
+    def _take(self, replicas: int, owed: Iterable[Entry]) -> list[Entry]:
         owed = list(owed)
         if owed and not self._has_room:
             return []
@@ -91,10 +91,9 @@ class RewarderClient(RoleQueue[Rewarder, Trajectory, Score]):
                 taken.append(heapq.heappop(waiting))
         return taken
 
-    def _deliver(self, entry: _Entry, result: Score) -> None:
+    def _deliver(self, entry: Entry, result: Score) -> None:
         if result is _RETURNED:
-            heapq.heappush(self._waiting, entry)
-            self._changed.set()
+            self._requeue([entry])
         else:
             super()._deliver(entry, result)
 

@@ -36,11 +36,20 @@ class RolloutClient(RoleQueue["Rollout", Request, Trajectory]):
 
         group = fleet.add_replicas("rollout", config, build)
         self._weights = WeightSync(group, policy, config.tensor_parallel, fleet.max_retries)
+        self._homes: dict[tuple[int, ...], Worker[Rollout] | None] = {}
         super().__init__(group, "generate", self._weights.catch_up)
 
     async def update_weights(self, version: int) -> None:
         """Send the policy's weights as they are now. Responses under way go on with them."""
         await self._weights.send(version)
+        self._review_replicas()
+
+    async def sample_turn(self, request: Request) -> Trajectory:
+        """On the engine that sampled the episode's last turn, which has its prefix cached."""
+        return (await self.submit([request], self._homes.setdefault(request.key[:3], None)))[0]
+
+    def end_episode(self, key: Key) -> None:
+        self._homes.pop(key[:3], None)
 
     def clear(self) -> None:
         super().clear()
@@ -54,4 +63,5 @@ class RolloutClient(RoleQueue["Rollout", Request, Trajectory]):
     ) -> dict[Key, Trajectory]:
         async with self._weights.steady(replica) as version:
             ended = await replica.call(lambda engine: engine.generate(items, version))
+        self._homes |= {each.key[:3]: replica for each in ended if each.key[:3] in self._homes}
         return {each.key: each for each in ended}

@@ -47,6 +47,7 @@ class TrainerClient(ABC, Generic[R, E]):
         self.group = group
         self.updates = 0
         """Optimizer steps that are known to have ended since `restore`."""
+        self.updates_begun = 0
 
     async def restore(self, folder: Path | None, counters: dict[str, Any]) -> None:
         """Start any workers that are missing, and load the checkpoint in `folder`, if given."""
@@ -109,6 +110,7 @@ class TrainerClient(ABC, Generic[R, E]):
             indices = list(minibatch)
             shares = [[indices[i] for i in s] for s in self._shares([examples[i] for i in indices])]
             batches = [[Weighted(examples[i], minibatch[i]) for i in share] for share in shares]
+            self.updates_begun += 1
             steps.append(await self.group.scatter(update, batches))
             self.updates += 1
             found = chain(*(each.outputs for each in steps[-1]))

@@ -1,6 +1,9 @@
 """A group whose workers hold no state of the run, so that a lost one is simply replaced."""
 
+import asyncio
 import time
+from contextlib import nullcontext
+from functools import cached_property
 from typing import TypeVar
 
 from orchestrator.cluster.group import WorkerGroup
@@ -11,14 +14,22 @@ R = TypeVar("R")
 
 
 class ReplicaGroup(WorkerGroup[R]):
+    @cached_property
+    def _changing(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
     async def repair(self, earlier: list[WorkerLost]) -> None:
-        """`earlier` holds one loss for each failed attempt at the same work, and grows."""
+        """`earlier` holds one loss for each failed attempt at the same work, and grows.
+
+        Unless the group shares its GPUs, the other workers may go on meanwhile.
+        """
         if not self.whole:
-            async with self.turn("repair"):
+            async with self.turn("repair") if self.offloads else nullcontext(), self._changing:
                 await self._repair(earlier)
 
     async def resize(self, size: int) -> None:
-        async with self.turn("resize"):  # Whatever the workers were doing is done by then.
+        # Whatever the workers were doing is done by then.
+        async with self.turn("resize"), self._changing:
             self.size = size
             await self._repair([])
 

@@ -8,6 +8,7 @@ forward, so the bound holds.
 
 import asyncio
 from collections.abc import Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -32,6 +33,7 @@ class Buffer:
         self._keeps_samples = self._lockstep and config.algorithm.max_staleness > 0
         """A resume could not sample the next step as this run has, since the weights are gone."""
         self._changed = asyncio.Event()
+        self._awaited: PendingGroup | None = None
         self._line: list[PendingGroup] = []
         self._finished = 0
         self._cursor = 0
@@ -57,7 +59,8 @@ class Buffer:
         self._admit()
         if not self._config.algorithm.drop_ties:
             return await joined(group.sampled for group in self._next())
-        while not all(group.scored.done() for group in self._next()):
+        while pending := [group for group in self._next() if not group.scored.done()]:
+            self._awaited = pending[-1]
             self._changed.clear()
             await self._changed.wait()
             await joined(group.scored for group in self._next() if _failed(group))
@@ -145,8 +148,14 @@ class Buffer:
         for requests in seeds.requests(
             rows, data.samples_per_prompt, run.seed, key.step, key.group
         ):
-            self._line.append(self.pipeline.start(requests, step <= run.steps, drop_ties))
-            self._line[-1].scored.add_done_callback(lambda _: self._changed.set())
+            group = self.pipeline.start(requests, score=step <= run.steps, drop_ties=drop_ties)
+            group.scored.add_done_callback(partial(self._notice, group))
+            self._line.append(group)
+
+    def _notice(self, group: PendingGroup, _: object) -> None:
+        """Looking over the whole line is too slow to be done for every group that ends."""
+        if group.tied or group is self._awaited or _failed(group):
+            self._changed.set()
 
 
 def _failed(group: PendingGroup) -> bool:

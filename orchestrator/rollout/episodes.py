@@ -81,7 +81,7 @@ class Episodes:
                 context=context,
                 room=room,
             )
-            (turn,) = await self._rollout.submit([next_turn])
+            turn = await self._rollout.sample_turn(next_turn)
             if (
                 not len(turn.logprobs) or turn.tokens > room
             ):  # A turn beside it may have taken that.
@@ -91,7 +91,10 @@ class Episodes:
             read = len(context.ids) + len(sampled.prompt_ids)
             return Answer(sampled.message, sampled.finish, turn.malformed, read, len(turn.logprobs))
 
-        ended = await self._environment.play(request.key, request.row, seed, policy)
+        try:
+            ended = await self._environment.play(request.key, request.row, seed, policy)
+        finally:
+            self._rollout.end_episode(request.key)
         if not turns and ended.ending == "max_tokens":
             error = f"its prompt leaves no room in environment.max_tokens ({self._max_tokens})"
             ended = replace(ended, error=error)

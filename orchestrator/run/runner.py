@@ -20,9 +20,6 @@ from orchestrator.stages.stage import Stage, StepResult
 from orchestrator.telemetry.folder import EVAL_SAMPLES, EXPORTED
 from orchestrator.telemetry.journal import Journal
 
-_UNTRAINED = ("generate", "score")
-"""The phases of a step before any update."""
-
 
 class Runner:
     def __init__(
@@ -113,10 +110,14 @@ class Runner:
 
     async def _unless_overdue(self, step: int) -> StepResult | None:
         """A step that holds up a stop is given up, as long as it has changed nothing."""
-        stepping = asyncio.create_task(self._stage.step(step))
+
+        def updates() -> int:
+            return sum(trainer.updates_begun for trainer in self._stage.trainers)
+
+        before, stepping = updates(), asyncio.create_task(self._stage.step(step))
         try:
             while not (await asyncio.wait([stepping], timeout=0.5))[0]:
-                if self._signals.overdue and self._journal.timeline.current_phase in _UNTRAINED:
+                if self._signals.overdue and updates() == before:
                     self._stage.abandon()
                     return None
             return stepping.result()
@@ -132,7 +133,7 @@ class Runner:
         evaluation, recovery = await self._stage.evaluate(step), self._recovery
         self._journal.evaluated(step, evaluation.metrics, evaluation.samples)
         if recovery.best and not recovery.best.compares_with(evaluation):
-            changed = "the held-out rows, the rewarders or the sampling settings have changed"
+            changed = "the held-out rows, or how they are sampled, played or scored, have changed"
             self._journal.warn(changed, f"{changed}, so the best step is chosen anew from here")
             recovery.best = Best(evaluation.basis, earlier=recovery.best.kept)
         recovery.best = recovery.best or Best(evaluation.basis)

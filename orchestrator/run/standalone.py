@@ -44,7 +44,9 @@ def without_training(config: TrainConfig) -> TrainConfig:
         data=replace(config.data, train=None),
         policy=policy,
         reference=reference,
-        algorithm=replace(config.algorithm, advantage="reinforce++", max_staleness=0),
+        algorithm=replace(
+            config.algorithm, advantage="reinforce++", use_critic=False, max_staleness=0
+        ),
     )
 
 

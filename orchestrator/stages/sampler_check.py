@@ -8,6 +8,7 @@ import numpy as np
 from actors.errors import RunError
 from actors.types.trajectory import Key, Request, Trajectory
 from actors.types.transcript import Floats
+from orchestrator.algorithm.staleness import ages, in_lockstep
 from orchestrator.clients.policy import PolicyClient
 from orchestrator.config.schema import TrainConfig
 from orchestrator.rollout.buffer import Buffer
@@ -19,6 +20,8 @@ _QUANTIZED_GAP = 0.5
 """The trainer cannot measure what an engine's quantization explains, so this limit is coarse."""
 _NOISE_SAMPLES = 32
 _PROBE_PROMPTS, _PROBE_SEEDS, _PROBE_TOKENS = 4, (0, 1, 2, 3), 16
+_PROBE_EVERY = 10
+"""Steps, where the trainer would wait for engines that are busy with later ones."""
 
 
 def logprob_gap(samples: Sequence[Trajectory], trainer: Sequence[Floats]) -> float:
@@ -59,6 +62,8 @@ class SamplerCheck:
         self._noise = 0.0
         """As last measured. That costs two forward passes, so it waits for a gap to explain."""
         self._known_wrong = False
+        self._next_probe = 0
+        self._probe_every = 1 if in_lockstep(config.algorithm) else _PROBE_EVERY
 
     async def verify(
         self, step: int, samples: Sequence[Trajectory], trainer: Sequence[Floats]
@@ -68,17 +73,20 @@ class SamplerCheck:
         if not math.isfinite(gap):
             raise RunError(f"rollout: {_found(gap)}. Check rollout.engine_args and policy.dtype.")
         if gap > self._limit and not self._known_wrong:
-            if all(sample.version == step - 1 for sample in samples):
+            if not any(ages(samples, step)):
                 await self._judge(samples, gap)
-            elif _gap_at(step - 1, samples, trainer) > self._limit:
+            elif step >= self._next_probe and _gap_at(step - 1, samples, trainer) > self._limit:
                 # Training has moved the policy since, so only new samples can tell.
+                self._next_probe = step + self._probe_every
                 await self._judge(*await self._fresh_samples(samples, version=step))
         if gap > (limit := self._stated_limit or _LARGE_GAP):
+            cause, remedy = "Rounding or a quantized engine", "a more precise policy.dtype"
+            if any(ages(samples, step)):
+                cause, remedy = "The samples' age", "a lower algorithm.max_staleness or policy.lr"
             self._warn(
                 "logprob gap",
-                f"{_found(gap)}, above {limit:g}. Rounding, a quantized engine or stale samples "
-                "can do that, and it makes the gradient noisy. Try a more precise policy.dtype or "
-                "algorithm.max_staleness=0, or raise algorithm.max_logprob_gap.",
+                f"{_found(gap)}, above {limit:g}. {cause} can do that, and it makes the gradient "
+                f"noisy. Try {remedy}, or raise algorithm.max_logprob_gap.",
             )
         return gap
 

@@ -16,7 +16,6 @@ _END = b"\n]\n"
 
 class Timeline:
     def __init__(self, path: Path) -> None:
-        self.current_phase: str | None = None
         self._path = path
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._work: defaultdict[str, Work] = defaultdict(Work)
@@ -31,12 +30,8 @@ class Timeline:
     def phase(self, name: str) -> Iterator[None]:
         """One of the consecutive parts of a step."""
         began = time.perf_counter()
-        self.current_phase = name
-        try:
-            with self.span("step", name):
-                yield
-        finally:
-            self.current_phase = None
+        with self.span("step", name):
+            yield
         self._seconds[f"time/phase/{name}"] += time.perf_counter() - began
 
     @contextmanager

@@ -86,9 +86,9 @@ def test_an_agent_meets_limits_as_a_full_context_and_never_scores_a_silent_zero(
         assert ((await waiting).rewards, (await waiting).ending) == ({0: 0.5}, "max_tokens")
 
         ended = await table.play(Script("a"), agent="rambles", catches=False)
-        assert (ended.rewards, counted(ended)) == ({}, {"max_turns": 1, "unscored": 1})
-        assert "trains without its reward" in table.warnings[-1]
+        assert (ended.rewards, counted(ended)) == ({2: -2}, {"max_turns": 1, "unscored": 1})
+        assert "gets environment.reward_at_limit (-2)" in table.warnings[-1]
         assert "before the policy had" in (await table.play(Script("a"), agent="idles")).error
         assert "the reward None" in (await table.play(Script("a"), agent="forgets")).error
 
-    run(tmp_path, test, **AGENT, max_turns=3, retries=0, deadline=3)
+    run(tmp_path, test, **AGENT, max_turns=3, retries=0, deadline=3, reward_at_limit=-2)

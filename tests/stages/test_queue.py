@@ -24,7 +24,7 @@ class Echo(RoleQueue):
 
     def __init__(self, replicas, failures=None):
         workers = [Replica() for _ in range(replicas)]
-        group = SimpleNamespace(workers=workers, config=None, turn=self.turn)
+        group = SimpleNamespace(workers=workers, config=None, offloads=False, turn=self.turn)
         super().__init__(group, "echo", lambda losses: asyncio.sleep(0))
         self.calls, self.turns, self.failures = [], 0, failures or {}
 
@@ -78,6 +78,31 @@ def test_a_free_replica_does_not_wait_for_a_busy_one():
     queue = Echo(2)
     _, seconds = asked(queue, (1, 0), (1, 0.5))
     assert seconds == pytest.approx(1.5)
+
+
+def test_the_others_go_on_while_a_lost_replica_is_replaced():
+    queue = Echo(2, {0: WorkerLost("echo", "died")})
+
+    async def load(losses):
+        await asyncio.sleep(100 * bool(queue.calls))
+
+    queue._prepare = load
+    answers, seconds = asked(queue, (1, 0), (1, 0), (1, 1.5))
+    assert (answers, seconds) == ([[0], [100], [200]], 3)
+
+
+def test_work_for_one_replica_waits_for_it_unless_it_is_lost():
+    async def main(failures):
+        queue = Echo(2, failures)
+        requests = ([Request(Key(1, group, 0), None, group)] for group in range(2))
+        first = queue.submit(next(requests), queue._group.workers[1])
+        await asyncio.sleep(0.5)
+        assert await asyncio.gather(
+            first, queue.submit(next(requests), queue._group.workers[1])
+        ) == [[0], [1]]
+        return asyncio.get_running_loop().time()
+
+    assert (run(main({})), run(main({0: WorkerLost("echo", "died")}))) == (2, 3)
 
 
 def test_a_group_is_split_only_where_a_replica_would_idle():

@@ -2,13 +2,18 @@
 
 import asyncio
 import json
+from collections import defaultdict
+from dataclasses import replace
 from itertools import islice
 
 import pytest
 
+from actors.environments import EnvironmentConfig
+from actors.types.episode import Ask, Ended
 from actors.types.score import Score
 from benchmarks.scheduling.simulation import PROMPTS_AN_ENGINE, run_ahead, started
 from benchmarks.scheduling.stand_ins import LOG_NORMAL, StandIn, Workload
+from orchestrator.rollout import episodes
 from tests.runs import InProcess, assert_same, tiny_settings
 from tests.stages.simulated_time import run
 from tests.tiny import tiny_model
@@ -66,6 +71,75 @@ def test_engines_that_die_at_any_moment_cost_no_step(tmp_path, engines, stalenes
     assert len(set(killed)) > 10
     assert prompts(results) == prompts(calm)
     assert oldest(results) <= staleness
+
+
+class Game:
+    """Three turns, with a while after each."""
+
+    async def play(self, key, row, seed, policy):
+        for turn in range(3):
+            await policy(Ask(turn, turn - 1 if turn else None, "go"))
+            await asyncio.sleep(hash((key, turn)) % 20 / 10)
+        return Ended({2: 1.0})
+
+    def clear(self):
+        pass
+
+
+def played(folder, monkeypatch, steps, between=lambda step, fleet: None, **settings):
+    """Episodes in simulated time. Returns the engines, and those that each episode met."""
+    met, generate = defaultdict(set), StandIn.generate
+
+    def spy(engine, requests, version):
+        for request in requests:
+            met[request.key[:3]].add(engine)
+        return generate(engine, requests, version)
+
+    monkeypatch.setattr(StandIn, "generate", spy)
+    monkeypatch.setattr(
+        episodes, "_joined", lambda request, turns, _: replace(turns[0], key=request.key)
+    )
+    workload = Workload(lambda seed: 0.5 + seed % 7 / 4, slots=settings.pop("slots", 8))
+
+    async def main():
+        async with started(folder, workload=workload, **settings) as (ppo, fleet, _):
+            rollout = ppo.pipeline.rollout
+            playing = episodes.Episodes(Game(), rollout, EnvironmentConfig(), 1000)
+            rollout.follow(playing)
+            ppo.buffer.pipeline = replace(ppo.pipeline, episodes=playing)
+            for step in range(1, steps + 1):
+                await asyncio.wait_for(ppo.step(step), 5000)
+                between(step, fleet)
+            return [worker._host.role for worker in fleet.replicas["rollout"].workers]
+
+    return run(main()), met
+
+
+def test_an_episode_stays_with_one_engine(tmp_path, monkeypatch):
+    engines, met = played(tmp_path, monkeypatch, 2, engines=3, max_staleness=2)
+    assert {frozenset(each) for each in met.values()} == {frozenset([each]) for each in engines}
+
+
+@pytest.mark.parametrize("wake", [0, 2, 4.6, 6])
+def test_engines_that_get_a_shared_gpu_during_a_sync_do_not_wait_for_ever(
+    tmp_path, monkeypatch, wake
+):
+    monkeypatch.setattr(StandIn, "wake", lambda self: setattr(self, "seconds", wake))
+    settings = {"engines": 1, "slots": 64, "max_staleness": 2, "shared": ("rollout", "reference")}
+    assert len(played(tmp_path, monkeypatch, 7, **settings)[1]) >= 7 * 32
+
+
+@pytest.mark.parametrize("loading", [3, 9])
+def test_a_new_engine_joins_others_that_never_pause(tmp_path, monkeypatch, loading):
+    def kill(step, fleet):
+        if step == 2:
+            group = fleet.replicas["rollout"]
+            monkeypatch.setattr(group, "_load", lambda *_: asyncio.sleep(loading, []))
+            group.workers[0].lose("died")
+
+    monkeypatch.setattr("benchmarks.scheduling.stand_ins.UPDATE", 3.5)
+    (new, _), met = played(tmp_path, monkeypatch, 6, kill, engines=2, max_staleness=4)
+    assert any(new in each for each in met.values())
 
 
 @pytest.mark.parametrize("staleness", [0, 1, 3])

@@ -67,7 +67,7 @@ class Conversation:
             return None
         self._tell_of_settings(request)
         after, since = self._history.find(request.messages, request.tools)
-        if after is None and any(each["role"] == "assistant" for each in since):
+        if after is None:
             episode.counts["rewrites"] += episode.last is not None
         observed = [
             episode.observe(each) if after is not None or each["role"] == "tool" else each

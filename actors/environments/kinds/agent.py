@@ -35,10 +35,12 @@ async def _play(endpoint: Endpoint, pool: Pool[Program], episode: Episode) -> No
                 raise
             # Few agents expect a refusal, and a retry would meet the same limit.
             episode.counts["unscored"] += 1
+            episode.reward(stand_in := episode.config.reward_at_limit)
             episode.tell(
                 "unscored",
                 f"environment: the agent raised at environment.{episode.ending}, so that episode "
-                f"trains without its reward. Catch the error and return one. It was {raised}",
+                f"gets environment.reward_at_limit ({stand_in:g}). Make that no better than a "
+                f"failure, or catch the error and return a reward. It was {raised}",
             )
         else:
             episode.reward(reward)

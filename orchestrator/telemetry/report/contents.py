@@ -146,7 +146,7 @@ def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
 def _episodes(runs: Sequence[Run]) -> list[tuple[str, str, str]]:
     counts = ((f"episode/{key}", f"Episodes: {key}", "Each step") for key in COUNTS)
     means = [("episode/turns", "Turns", "Mean"), ("episode/tokens", "Tokens", "With observations")]
-    return [*means, *_if_ever(runs, *counts)]
+    return [*means, *(plot for each in counts for plot in _if_ever(runs, each))]
 
 
 def chart(runs: Sequence[Run], key: str, title: str, note: str) -> Chart | None:

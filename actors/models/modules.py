@@ -19,6 +19,7 @@ from actors.hub.source import ModelSource, fixed_rope_length
 from actors.models import attention, last_layer, lora, rope
 from actors.models.backbone import text_model
 from actors.models.batching import micro_batches
+from actors.models.features import Standardizer
 from actors.models.flops import FlopMeter
 from actors.models.layout import Packing, needed_ids, pad
 from actors.models.logprobs import TokenHead
@@ -252,6 +253,8 @@ class HeadModel(RoleModel):
 
     new_head = False
     """Whether the head was made here, and not read from the model's files."""
+    standardizer: Standardizer | None = None
+    """What the hidden states pass through before the head. A trainer gives one to a new head."""
 
     @property
     def head(self) -> nn.Module:
@@ -264,8 +267,19 @@ class HeadModel(RoleModel):
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """[reads]"""
-        values: Tensor = self.head(self.hidden_states(sequences))
-        return values.squeeze(-1)
+        return self._head_at_reads(sequences).squeeze(-1)
+
+    def sample_states(self, run: Forward, sequences: Sequence[Tokens]) -> Tensor:
+        """[reads, width] From padded rows, whichever layout the model trains in."""
+        layout = self.layout_name
+        states = self._observe(run, "padded", sequences)
+        self.layout_name = layout
+        return states
+
+    def _head_at_reads(self, sequences: Sequence[Tokens]) -> Tensor:
+        states = self.hidden_states(sequences)
+        outputs: Tensor = self.head(self.standardizer(states) if self.standardizer else states)
+        return outputs
 
 
 def head_names(classifier: Any) -> list[str]:

@@ -43,8 +43,7 @@ class ScoreModel(HeadModel):
     def _logits(self, sequences: Sequence[Tokens]) -> Tensor:
         if self._seen is None:  # The probe keeps its own reads.
             sequences = [replace(s, reads=np.array([self._scored(s)], np.int32)) for s in sequences]
-        logits: Tensor = self.head(self.hidden_states(sequences))
-        return logits
+        return self._head_at_reads(sequences)
 
     def _scored(self, sequence: Tokens) -> int:
         ids = needed_ids(sequence) if len(sequence.reads) else sequence.ids

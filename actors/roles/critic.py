@@ -8,6 +8,7 @@ from torch import Tensor
 from actors.bridge import CriticCodec, Transcript, Vocabulary
 from actors.bridge.crossing import cross, total_counts
 from actors.config import CriticConfig, LossConfig
+from actors.models.features import Standardizer
 from actors.models.loading import load_value_model
 from actors.models.ragged import by_episode, flat, spread
 from actors.rendezvous import World
@@ -30,6 +31,8 @@ class Critic(Trainer):
         if head_lr is None and model.new_head:
             head_lr = 10 * config.lr
         super().__init__("critic", model, config, world, head_lr)
+        if model.new_head:
+            self._standardize(self.codec.vocabulary, Standardizer.for_values)
 
     def notes(self) -> list[str]:
         head = ["has a new value head, which this run trains"] if self.model.new_head else []

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from actors.bridge import Floats, Row, ScorerCodec, SupervisedCodec, Tokens, Transcript, Vocabulary
 from actors.config import TrainerConfig
+from actors.models.features import Standardizer
 from actors.models.loading import load_language_model, load_score_model
 from actors.models.ragged import spread
+from actors.models.scoring import PooledScoreModel
 from actors.rendezvous import World
 from actors.training.engine import weights_dtype
 from actors.training.losses import preference_loss
@@ -74,6 +76,8 @@ class RewardModelTrainer(SupervisedTrainer[Pair, tuple[float, float]]):
         self._text_config = model.pretrained.config.get_text_config()
         self._text_config.pad_token_id = self._choose_pad_id()
         super().__init__("model", model, config, world)
+        if model.new_head and not isinstance(model, PooledScoreModel):
+            self._standardize(self.codec.vocabulary, Standardizer.for_scores)
 
     def save(self, folder: Path) -> dict[str, Any]:
         return super().save(folder) | {"pad_token_id": self._text_config.pad_token_id}

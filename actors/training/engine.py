@@ -175,6 +175,11 @@ class TrainingEngine:
         dist.all_reduce(value, dist.ReduceOp.MAX)
         return int(value)
 
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """The first rank's."""
+        dist.broadcast(tensor, 0)
+        return tensor
+
     @contextmanager
     def gathered(self, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
         """Make ZeRO 3's shards whole, for reading."""

@@ -28,7 +28,8 @@ def export_checkpoint(export: Export, folder: Path) -> None:
     from actors.bridge import Vocabulary
     from actors.models import export as writing
     from actors.models.loading import load_language_model, load_score_model
-    from actors.training.shards import Part
+    from actors.models.modules import head_of
+    from actors.training.shards import STANDARDIZER, Part
 
     role, config = export.role, export.config
     vocabulary = Vocabulary.load(role, config, add_tokens=export.add_tokens)
@@ -45,6 +46,9 @@ def export_checkpoint(export: Export, folder: Path) -> None:
         raise InputError(f"{config.model} is not the model that this run trained: see {odd[0]}")
     for name, parameter in trained.items():
         parameter.data.copy_(weights[name])
+    if statistics := Part(export.weights, STANDARDIZER):
+        # A reward model's features are only scaled, so a plain linear layer can do the same.
+        head_of(model.pretrained).get_parameter("weight").data.mul_(statistics["scale"])
     if export.pad_token_id is not None:
         writing.set_padding(model, vocabulary.tokenizer, export.pad_token_id)
     partial = folder.absolute().with_name(f".{folder.absolute().name}.partial")

@@ -16,6 +16,9 @@ from torch import Tensor
 from actors.checksums import file_checksum
 from actors.progress import report_progress
 
+STANDARDIZER = "standardizer"
+"""The part that holds the statistics of a head's input, if it has any."""
+
 
 def write(folder: Path, rank: int, parts: dict[str, dict[str, Tensor]]) -> dict[str, str]:
     """Move each part into a file, durably. Returns each file's checksum by name."""

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actors.bridge import Floats, Tokens
+from actors.bridge import Floats, Tokens, Vocabulary
 from actors.config import TrainerConfig
 from actors.errors import InputError, RunError
+from actors.models.features import Standardizer, sample_sequences
 from actors.models.placement import resolve_dtype
 from actors.models.ragged import Outputs, turn_order, upload
 from actors.progress import report_progress
@@ -56,6 +57,12 @@ class Trainer:
         self._kept: dict[bytes, Any] = {}
         """The last forward pass, with its graph, by its input."""
         model.probe(self.engine)
+
+    def _standardize(self, vocabulary: Vocabulary, fit: Callable[[Tensor], Standardizer]) -> None:
+        """Fit a new head's input to the backbone as it is before training."""
+        sequences = sample_sequences(vocabulary.tokenizer, vocabulary.context)
+        states = self.model.sample_states(self.engine, sequences)
+        self.model.standardizer = fit(self.engine.broadcast(states))
 
     def notes(self) -> list[str]:
         notes: list[str] = self.model.notes()
@@ -143,6 +150,8 @@ class Trainer:
                 if index % world.size == world.rank:
                     parts[kind or "weights"][name] = whole.to("cpu", copy=True).contiguous()
             report_progress()
+        if world.rank == 0 and (standardizer := getattr(self.model, "standardizer", None)):
+            parts[shards.STANDARDIZER] = {k: v.cpu() for k, v in vars(standardizer).items()}
         self._saving = self._writer.submit(shards.write, folder, world.rank, parts)
         return counters | {"dtype": self.precision()}
 
@@ -170,6 +179,11 @@ class Trainer:
             )
         for name, parameter in self._trained.items():
             self.engine.write(parameter, weights[name].to(self.engine.device))
+        if hasattr(self.model, "standardizer"):
+            # A head that was saved without one has trained on the hidden states as they are.
+            saved = shards.Part(folder, shards.STANDARDIZER)
+            statistics = {name: saved[name].to(self.engine.device, copy=True) for name in saved}
+            self.model.standardizer = Standardizer(**statistics) if statistics else None
         # A step of size zero publishes the weights to every rank, and makes room for the moments.
         self.engine.backward(_first(self.engine(_FILLER)).sum() * 0)
         self.engine.step(lr_scale=0)

@@ -1,58 +1,54 @@
-"""Train every arm through the real command. Run it again to go on where it stopped."""
+"""Train every arm through the real command, seed by seed. Run it again to go on."""
 
 import argparse
 import json
+import multiprocessing
+import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
-import transformers
-
-from benchmarks.study import critics, held_out, summary
-from benchmarks.study.design import ARMS, COMMON, POLICY, RESULT, TASKS
-
-SEEDS = (0, 1, 2)
+from benchmarks.study import summary
+from benchmarks.study.design import ARMS, COMMON, RESULT, SEEDS, run_folder
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("--dir", type=Path, default=Path("runs/study"))
-    folder = parser.parse_args().dir.resolve()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    critics.save_constant(folder / "constant")
-    critics.save_twin(folder / "twin")
-    runs = {
-        (name, arm): [folder / f"{name}-{arm}-{seed}" for seed in SEEDS]
-        for name, task in TASKS.items()
-        for arm in task.arms
-    }
-    for seed in SEEDS:
-        for (task, arm), folders in runs.items():
-            train(folders[seed], [*COMMON, *TASKS[task].overrides, *ARMS[arm], f"run.seed={seed}"])
-    print(f"\nThe initial policy's held-out sentiment: {held_out.measure(POLICY)['reward']:.2f}\n")
-    print(summary.table(runs))
-    summary.plot(runs, folder / "study.png")
-    print(f"\nThe plot is in {folder / 'study.png'}")
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--set", nargs="+", default=[], help="further overrides for every run")
+    parser.add_argument("--summary", action="store_true", help="train nothing")
+    options = parser.parse_args()
+    study = options.dir.resolve()
+    os.environ["OMP_NUM_THREADS"] = "1"  # For more cores, start it again with other seeds.
+    for seed in [] if options.summary else options.seeds:
+        for arm in options.arms:
+            overrides = [*COMMON, *ARMS[arm], f"run.seed={seed}", *options.set]
+            complete(run_folder(study, arm, seed), overrides)
+    if not (runs := summary.finished(study, options.arms, options.seeds)):
+        raise SystemExit(f"No seed in {study} has all of these arms. Choose fewer with --arms.")
+    print(f"\n{summary.tables(runs)}")
+    summary.plot(runs, study / "study.png")
+    print(f"\nThe plot is in {study / 'study.png'}")
 
 
-def train(run: Path, overrides: list[str]) -> None:
-    """Only the logs and the result are kept: the weights of one run take 2 GB."""
-    saved = run / RESULT
-    if not saved.exists():
+def complete(run: Path, overrides: list[str]) -> None:
+    if not (run / RESULT).exists():
+        from benchmarks.study.run import train
+
         shutil.rmtree(run, ignore_errors=True)  # An unfinished run may have had other settings.
-        command = [sys.executable, "-m", "parley", "train", "sentiment", f"run.dir={run}"]
-        done = subprocess.run(command + overrides, cwd=run.parent, capture_output=True, text=True)
-        if done.returncode:
-            raise SystemExit(done.stdout + done.stderr)
-        saved.write_text(json.dumps(held_out.measure(run / "policy") | {"overrides": overrides}))
-        for weights in ("checkpoints", "policy"):
-            shutil.rmtree(run / weights)
-    result = json.loads(saved.read_text())
-    if result.get("overrides") != overrides:
+        run.parent.mkdir(parents=True, exist_ok=True)
+        context = multiprocessing.get_context("fork")  # So that the imports are paid for once.
+        process = context.Process(target=train, args=(run, overrides))
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise SystemExit(f"{run.name} failed. See {run.with_suffix('.out')}")
+    result = json.loads((run / RESULT).read_text())
+    if result["overrides"] != overrides:
         raise SystemExit(f"{run} was trained with other settings. Delete it, or change --dir.")
-    print(f"{run.name}: sentiment {result['reward']:.2f}, KL {result['kl']:.1f}", flush=True)
+    line = "sentiment {reward:.2f}, KL {kl:.1f}, {core_seconds:.0f} core-seconds".format(**result)
+    print(f"{run.name}: {line}", flush=True)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def test_a_write_that_fails_names_the_role_and_the_next_one_works(tmp_path):
     with pytest.raises(RunError, match="critic: could not write its checkpoint"):
         roles.save(trainer, tmp_path / "bad")
     roles.save(trainer, tmp_path / "good")
-    assert list(trainer.saved()) == ["weights-00000.safetensors"]
+    assert list(trainer.saved()) == ["weights-00000.safetensors", "standardizer-00000.safetensors"]
 
 
 @pytest.mark.parametrize("other", [None, LoraConfig(rank=4)])

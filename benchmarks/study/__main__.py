@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.study import summary
 from benchmarks.study.design import ARMS, COMMON, RESULT, SEEDS, run_folder
+from orchestrator.cluster import heap
 
 
 def main() -> None:
@@ -21,6 +22,7 @@ def main() -> None:
     options = parser.parse_args()
     study = options.dir.resolve()
     os.environ["OMP_NUM_THREADS"] = "1"  # For more cores, start it again with other seeds.
+    heap.reuse_memory()
     for seed in [] if options.summary else options.seeds:
         for arm in options.arms:
             overrides = [*COMMON, *ARMS[arm], f"run.seed={seed}", *options.set]

@@ -16,6 +16,7 @@ COMMON = [
     "rollout.engine=transformers",
     f"rollout.max_new_tokens={TOKENS}",
     "checkpoint.every=0",
+    "policy.zero_stage=0",
     "data.eval=null",
     "rewards.offset.kind=rule",
     "rewards.offset.function=offset.py:offset",
@@ -27,6 +28,7 @@ COMMON = [
 _LEARNED = [
     f"run.steps={WARMUP + UPDATES}",
     f"algorithm.critic_warmup_steps={WARMUP}",
+    "critic.zero_stage=0",
     "critic.lr=1e-4",
     "critic.head_lr=1e-3",
 ]

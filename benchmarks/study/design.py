@@ -3,7 +3,7 @@
 from pathlib import Path
 
 POLICY = "distilbert/distilgpt2"
-PYTHIA, SMOLLM = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA, SMOLLM = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"
 RESULT = "held-out.json"
 SEEDS = [0, 1, 2, 3, 4]
 TOKENS = 8

@@ -10,6 +10,7 @@ import transformers
 
 from orchestrator.config.loader import load, plain
 from orchestrator.config.schema import TrainConfig
+from orchestrator.telemetry.report import write_report
 from tests.bridge.real_templates import source
 from tests.rollout.remote import SMALL_CACHE
 from tests.runs import InProcess, Run, assert_same, tiny_settings
@@ -147,6 +148,9 @@ def test_each_turns_reward_lands_on_its_last_action_and_roles_of_other_families_
         algorithm={"kl_coef": 1e-9, "lam": 1, "whiten": False},
     ).finish()
     assert run.column("episode/turns") == [3]
+    page = write_report([run.dir]).read_text()
+    assert 'data-metric="episode/turns"' in page
+    assert "user: &lt;|im_end|&gt; turn 2" in page
     assert run.column("rollout/logprob_gap")[0] < 1e-5
     for sample in inspected(run):
         numbers = [turn["actions"]["numbers"] for turn in sample["turns"]]

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import os
+import shlex
 import sys
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 from mcp import Client, MCPError, StdioServerParameters
@@ -14,12 +16,14 @@ from mcp_types import CONNECTION_CLOSED, CallToolResult, TextContent
 
 from actors.environments.config import EnvironmentConfig
 from actors.environments.failures import Failure, Overran
+from actors.environments.stderr_tail import StderrTail
 from actors.environments.users.functions import Result
 from actors.errors import InputError
 from actors.types.transcript import Tools
 
 _CONNECTING = 60.0  # Seconds, if the deadline is shorter.
 _LEAVING = 5.0  # Seconds
+_LAST_WORDS = 300  # Characters of a command's stderr
 
 
 class McpServer:
@@ -71,6 +75,7 @@ class _Connection:
         self.patience = max(config.deadline, _CONNECTING)
         self.tools: Tools = ()
         self._config = config
+        self._stderr = StderrTail()
         self._opening: asyncio.Future[Client] | None = None
         self._holders: dict[asyncio.Future[Client], asyncio.Task[None]] = {}
 
@@ -126,27 +131,41 @@ class _Connection:
             if not opening.done():
                 opening.set_exception(Failure(f"cannot connect to the MCP server: {story}"))
 
-    def _new_client(self) -> Client:
+    @asynccontextmanager
+    async def _new_client(self) -> AsyncIterator[Client]:
         config = self._config
         if config.mcp_url:
             token = config.mcp_token_env and os.environ[config.mcp_token_env].strip()
-            return Client(config.mcp_url, auth=BearerAuth(token) if token else None)
+            async with Client(config.mcp_url, auth=BearerAuth(token) if token else None) as client:
+                yield client
+            return
         program, *arguments = config.mcp_command or []
         server = StdioServerParameters(
             command=sys.executable if program == "python" else program,
             args=arguments,
             env={name: os.environ[name] for name in config.mcp_env},
         )
-        return Client(stdio_client(server, errlog=sys.__stderr__ or sys.stderr))
+        with self._stderr.capturing() as errlog:
+            async with Client(stdio_client(server, errlog=errlog)) as client:
+                yield client
 
     def _describe(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         text = "it gave no answer" if isinstance(error, TimeoutError) else str(error)
+        story = f"{type(error).__name__}: {repr(self._without_secrets(text))[1:-1]:.300}"
+        if not (command := self._config.mcp_command):
+            return story
+        said = " ".join(self._without_secrets(self._stderr.text()).split())[-_LAST_WORDS:]
+        ending = f"whose stderr ends with {said!r}" if said else "which wrote nothing to stderr"
+        shown = shlex.join(map(self._without_secrets, command))
+        return f"{story.rstrip('.')}. The command is `{shown}`, {ending}"
+
+    def _without_secrets(self, text: str) -> str:
         secrets = [os.environ.get(name, "").strip() for name in self._config.secret_variables()]
         for secret in filter(None, [self._config.mcp_url, *secrets]):  # A URL may hold a key.
             text = text.replace(secret, "...")
-        return f"{type(error).__name__}: {repr(text)[1:-1]:.300}"
+        return text
 
 
 async def _list_tools(client: Client) -> Tools:

@@ -150,5 +150,5 @@ def _lack_of_turns(episode: Episode) -> str | None:
     if episode.last is not None:
         return None
     if episode.ending == "max_tokens":
-        return "its prompt leaves no room for a turn. Raise environment.max_tokens"
+        return "its prompt leaves no room for a turn in environment.max_tokens or in the context"
     return "the agent returned before the policy had taken a turn. Give its client base_url"

@@ -48,7 +48,8 @@ def try_episode(config: EnvironmentConfig, row: Row, seed: int = 0) -> Trial:
     with closing(environment):
         trial.ended = _play(environment, Start(0, row, seed), trial, config.kind != "agent")
     if trial.ended.error:
-        story = f"environment: {row.name} failed with the reply {REPLY!r}: {trial.ended.error}"
+        when = f"with the reply {REPLY!r}" if trial.answers else "before the policy's first turn"
+        story = f"environment: {row.name} failed {when}: {trial.ended.error}"
         (trial.problems if config.on_error == "fail" else trial.warnings).append(story)
     return trial
 

@@ -39,6 +39,7 @@ class Preflight:
     """The run is for another cluster, which may have weights, data and packages that we lack."""
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     roles: dict[str, RolePreflight] = field(default_factory=dict)
     identity: dict[str, Any] = field(default_factory=dict)
     """What must stay the same for as long as the run does, by config key."""

@@ -20,6 +20,8 @@ def show(console: Console, preflight: Preflight) -> None:
     for key, rows in (("data.train", preflight.train), ("held out", preflight.held_out)):
         if rows:
             say(console, f"{key}: {len(rows):,} row{'s' * (len(rows) > 1)}")
+    for note in preflight.notes:
+        say(console, note)
     config = preflight.config
     if preflight.held_out and isinstance(config, TrainConfig) and (rule := what_passes(config)):
         say(console, rule)

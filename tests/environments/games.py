@@ -37,6 +37,12 @@ class Obedient:
                 os._exit(3)
             case ["nan"]:
                 return "", float("nan"), True
+            case ["swapped"]:
+                return "no", False, 0.5
+            case ["lost"]:
+                return "no", np.True_, 0
+            case ["truncated"]:
+                return "no", 0.0, False, {}, {}
             case ["pair"]:
                 return "", 1.0
             case ["long", size]:

@@ -47,11 +47,14 @@ def test_an_observation_is_a_user_turn_and_each_limit_has_its_outcome(tmp_path):
 
 def test_a_failure_is_retried_closed_and_blamed_on_no_neighbour(tmp_path):
     errors = {
-        "raise": r"KeyError at games.py:\d+: .*no such door",
+        "raise": r"KeyError at games.py:\d+ in step: .*no such door",
         "hang": "step was stopped at its deadline of 1 s",
         "freeze": "step was stopped at its deadline of 1 s",
         "exit": "its process exited with status 3",
         "nan": "the reward nan, not a finite number",
+        "swapped": r"0.5 as done, .* order is \(observation, reward, done\)",
+        "lost": "0 as done, not True or False",
+        "truncated": "{} as truncated, not True or False",
         "pair": r"not \(observation, reward, done\)",
     }
 

@@ -63,9 +63,22 @@ def test_functions_are_tools_and_a_bad_call_is_the_observation(tmp_path):
     run(tmp_path, test, kind="tools", functions=names, max_turns=4, deadline=1.5)
 
 
-def test_a_function_without_a_docstring_is_refused_as_the_worker_loads(tmp_path):
-    with pytest.raises(InputError, match=r"environment.functions: undocumented cannot be a tool"):
-        played(tmp_path, kind="tools", functions=[f"{FILE}:undocumented"])
+def test_every_bad_tool_is_named_and_a_dead_command_shows_its_stderr(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "hunter2")
+    (server := tmp_path / "server.py").write_text(
+        "import os, sys\nprint('x' * 99999, file=sys.stderr)\nsys.exit('bad ' + os.environ['KEY'])"
+    )
+    names = [f"{FILE}:{name}" for name in ("undocumented", "divide", "variable")]
+    settings = {"functions": names, "mcp_command": ["python", str(server)], "mcp_env": ["KEY"]}
+    with pytest.raises(InputError) as raised:
+        played(tmp_path, kind="tools", **settings)
+    _, of_functions, of_server = str(raised.value).splitlines()
+    assert of_functions.startswith(
+        "- environment.functions: undocumented cannot be a tool: it has no docstring. "
+        "variable cannot be a tool: it has no docstring. A tool needs"
+    )
+    assert f"`python {server}`" in of_server
+    assert of_server.endswith("xx bad ...'")
 
 
 def test_an_mcp_servers_tools_are_called_and_its_crash_has_one_culprit(tmp_path, monkeypatch):

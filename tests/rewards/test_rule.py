@@ -127,6 +127,12 @@ def test_a_sleeping_rule_is_stopped_and_its_sample_named(rule):
         ("parley", "def f(p, r): return os._exit(3) if r == 'b' else 1", "status 3"),
         ("parley", "def f(p, r): return sys.exit(3) if r == 'b' else 1", "SystemExit"),
         ("parley", "def f(p, r): return 1 / (r != 'b')", "ZeroDivisionError at mine.py:2"),
+        (
+            "parley",
+            "def g(r): return __import__('yaml').safe_load('[' if r == 'b' else '1')\n"
+            "def f(p, r): return g(r)",
+            "ParserError at mine.py:2 in g, called from mine.py:3 in f: ",
+        ),
         ("parley", "def f(p, r): return None if r == 'b' else 1", "None, not a finite"),
         ("parley", "def f(p, r): return '1' if r == 'b' else 1", "'1', not a finite"),
         (

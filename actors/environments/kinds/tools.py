@@ -20,18 +20,30 @@ from actors.types.transcript import Tools
 async def load(config: EnvironmentConfig, stack: AsyncExitStack) -> Play:
     tools: list[dict[str, Any]] = []
     callers: dict[str, Callable[[str, dict[str, Any], int], Awaitable[Result]]] = {}
+    problems = []
     if config.functions:
-        pool = await stack.enter_async_context(Pool(Functions, config))
-        tools += await _schemas(pool)
-        callers |= dict.fromkeys(_names(tools), partial(_call_function, pool))
+        try:
+            pool = await stack.enter_async_context(Pool(Functions, config))
+            tools += await _schemas(pool)
+            callers |= dict.fromkeys(_names(tools), partial(_call_function, pool))
+        except InputError as error:
+            problems.append(str(error))
     if config.mcp_command or config.mcp_url:
         from actors.environments.mcp_server import McpServer
 
-        server = await stack.enter_async_context(McpServer(config))
-        tools += server.tools
-        callers |= dict.fromkeys(_names(server.tools), lambda *call: server.call(*call[:2]))
-    if twice := [name for name, count in Counter(_names(tools)).items() if count > 1]:
-        raise InputError(f"environment.functions: two tools are named {twice[0]!r}. Rename one")
+        try:
+            server = await stack.enter_async_context(McpServer(config))
+            tools += server.tools
+            callers |= dict.fromkeys(_names(server.tools), lambda *call: server.call(*call[:2]))
+        except InputError as error:
+            problems.append(str(error))
+    problems += [
+        f"environment.functions: two tools are named {name!r}. Rename one"
+        for name, count in Counter(_names(tools)).items()
+        if count > 1
+    ]
+    if problems:
+        raise InputError.listing(problems)
 
     async def play(episode: Episode) -> None:
         seeds = random.Random(episode.seed)

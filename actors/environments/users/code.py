@@ -3,9 +3,11 @@
 import asyncio
 import inspect
 import random
+import re
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy.random
@@ -75,7 +77,25 @@ def call_with(
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     keywords = {key: value for key, value in offered.items() if takes_all or key in parameters}
-    return function(**{key: if_named[key] for key in if_named.keys() & parameters} | keywords)
+    names = ", ".join(map(str, {**if_named, **offered}))
+    with explaining_arguments(function, f"The arguments and columns on offer are {names}"):
+        return function(**{key: if_named[key] for key in if_named.keys() & parameters} | keywords)
+
+
+@contextmanager
+def explaining_arguments(function: Callable[..., Any], advice: str) -> Iterator[None]:
+    """The call is tried first, since a decorator may fill what the signature asks for."""
+    try:
+        yield
+    except TypeError as error:
+        name = getattr(function, "__name__", "the function")
+        called = "__init__" if inspect.isclass(function) else name
+        if not (lacking := re.search(rf"\b{re.escape(called)}\(\) missing .*: (.+)", str(error))):
+            raise
+        parameters = inspect.signature(function).parameters
+        if not set(re.findall(r"'(\w+)'", lacking[1])) <= parameters.keys():
+            raise  # It is about another function of that name.
+        raise ResultError(f"{name} needs {lacking[1]}, and got no such value. {advice}") from None
 
 
 def as_reward(found: Any, origin: str) -> float:

@@ -1,6 +1,7 @@
 """A user's functions as tools."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -53,15 +54,18 @@ def _load(references: Iterable[str]) -> Iterable[Callable[..., Any]]:
 def schemas_of(functions: Iterable[Callable[..., Any]]) -> Tools:
     from transformers.utils import get_json_schema  # It takes a second, so one process does it.
 
-    schemas = []
+    schemas, faults = [], []
     for function in functions:
         try:
             schemas.append(get_json_schema(function))
         except Exception as error:
-            raise ResultError(
-                f"{function.__name__} cannot be a tool: {error}. It needs type hints, and a "
-                "docstring that describes each argument under `Args:`"
-            ) from None
+            why = re.sub(r"^Cannot generate .*? because ", "", " ".join(map(str, error.args)))
+            faults.append(f"{function.__name__} cannot be a tool: {why.rstrip('.! ')}.")
+    if faults:
+        raise ResultError(
+            f"{' '.join(faults)} A tool needs type hints, and a docstring that describes each "
+            "argument under `Args:`"
+        )
     return schemas
 
 

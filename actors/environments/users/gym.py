@@ -7,13 +7,20 @@ from typing import Any, NamedTuple
 from actors.bridge.messages import as_text, with_calls_as_text
 from actors.environments.config import EnvironmentConfig
 from actors.environments.users import openrlhf
-from actors.environments.users.code import Code, as_reward, call_with, seed_globals
+from actors.environments.users.code import (
+    Code,
+    as_reward,
+    call_with,
+    explaining_arguments,
+    seed_globals,
+)
 from actors.environments.users.functions import Result, schemas_of, use
 from actors.environments.users.prompts import question, with_question
 from actors.rewards.columns import label
 from actors.rewards.rules import source
 from actors.rewards.rules.signatures import ResultError
 from actors.types.episode import Ending
+from actors.types.score import as_number
 from actors.types.transcript import Message, Prompt, Row, Tools
 
 _NO_TOOLS = ("reset", "get_reward", "close")
@@ -43,7 +50,8 @@ class Game(Code):
 
     def reset(self, row: Row, seed: int) -> Opening:
         seed_globals(seed)
-        self._instance = self._make()
+        with explaining_arguments(self._factory, "Set environment.args"):
+            self._instance = self._make()
         self.closing = getattr(self._instance, "close", None)
         given = self.config.signature
         self._signature = _signature_of(self._instance) if given == "auto" else given
@@ -57,17 +65,33 @@ class Game(Code):
             return self._step_openrlhf(as_text(action))
         match self.settle(self._instance.step(with_calls_as_text(action)["content"])):
             case (observation, reward, done):
-                ending: Ending | None = "done" if done else None
+                order = "The order is (observation, reward, done)"
+                ending: Ending | None = "done" if _flag(done, "done", order, reward) else None
                 text = _text(observation, "step")
             case (observation, reward, terminated, truncated, info):
-                ending = "done" if terminated else "max_turns" if truncated else None
+                order = "The order is (observation, reward, terminated, truncated, info)"
+                over = _flag(terminated, "terminated", order, reward)
+                cut = _flag(truncated, "truncated", order)
+                ending = "done" if over else "max_turns" if cut else None
                 text = _framed(_text(observation, "step"), info)
             case other:
                 raise ResultError(f"step gave {other!r:.200}, not (observation, reward, done)")
         return Step(text, as_reward(reward, "step"), ending)
 
     def schemas(self) -> Tools:
-        return schemas_of(self._tools().values())
+        try:
+            return schemas_of(self._tools().values())
+        except ResultError as error:
+            if self.config.signature == "trl":
+                why = "environment.signature is trl"
+            elif hasattr(self._instance, "step"):
+                why = "it has get_reward (set environment.signature to parley to use its step)"
+            else:
+                why = "it has no method named step"
+            raise ResultError(
+                f"{type(self._instance).__name__} is read as a class for TRL, whose public "
+                f"methods are tools, because {why}. {error}"
+            ) from None
 
     def tool(self, name: str, arguments: Mapping[str, Any]) -> Result:
         return use(self, self._tools()[name], arguments)
@@ -114,7 +138,7 @@ class Game(Code):
         feedback = _text(_entry(result, "environment_feedback", "step"), "step")
         self._states["observation_text"] += action + feedback
         reward = as_reward(_entry(result, "rewards", "step"), "step")
-        done = _entry(result, "done", "step")
+        done = _flag(_entry(result, "done", "step"), "done", "It says whether the episode is over")
         return Step(openrlhf.without_markup(feedback), reward, "done" if done else None)
 
     def _tools(self) -> dict[str, Callable[..., Any]]:
@@ -139,6 +163,17 @@ def _text(found: Any, origin: str) -> str:
     if not isinstance(found, str | None):
         raise ResultError(f"{origin} gave the observation {found!r:.200}. It needs to be text")
     return str(found or "")
+
+
+def _flag(found: Any, name: str, advice: str, reward: Any = None) -> bool:
+    """0 and 1 will do, unless the reward beside them is a bool: then the two are swapped."""
+    if as_number(found) not in (0, 1) or (_is_bool(reward) and not _is_bool(found)):
+        raise ResultError(f"step gave {found!r:.80} as {name}, not True or False. {advice}")
+    return bool(as_number(found))
+
+
+def _is_bool(found: Any) -> bool:
+    return "bool" in str(getattr(found, "dtype", type(found)))
 
 
 def _framed(observation: str, info: Any) -> str:

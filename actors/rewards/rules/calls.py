@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from actors.types.transcript import Transcript
 
 Result = list[Score] | str
 """A call's scores, or the text of its exception."""
+_OURS = Path(__file__).parents[2]
+_PYTHONS = sysconfig.get_path("stdlib")
+_PLACES = 3
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,32 @@ class Caller:
 
 
 def describe(error: BaseException) -> str:
-    """The exception in one line, with the innermost place that is not ours."""
+    """The exception in one line, with the innermost places in the user's own code."""
     if isinstance(error, ResultError):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
-    place = f" at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else ""
-    return f"{type(error).__name__}{place}: {repr(str(error))[1:-1]:.500}"
+    frames = list(traceback.extract_tb(error.__traceback__))
+    while isinstance(error, BaseExceptionGroup):  # Its own text is only a count.
+        error = error.exceptions[0]
+        frames += traceback.extract_tb(error.__traceback__)
+    places = ", called from ".join(map(_place, reversed(_theirs(frames)[-_PLACES:])))
+    return f"{type(error).__name__}{places and ' at '}{places}: {repr(str(error))[1:-1]:.500}"
+
+
+def _theirs(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """Those in installed packages count only if the user's code is itself one of them."""
+    own, installed = [], []
+    for frame in frames:
+        path = Path(frame.filename)
+        if path.is_relative_to(_OURS) or frame.filename.startswith("<"):
+            continue
+        if {"site-packages", "dist-packages"} & set(path.parts):
+            installed.append(frame)
+        elif not path.is_relative_to(_PYTHONS):
+            own.append(frame)
+    return own or installed
+
+
+def _place(frame: traceback.FrameSummary) -> str:
+    """Without the line's text, which may hold a key."""
+    function = "" if frame.name.startswith("<") else f" in {frame.name}"
+    return f"{Path(frame.filename).name}:{frame.lineno}{function}"

@@ -51,7 +51,7 @@ def check_environment(
             with preflight.collecting():
                 if trial.first.tools:
                     ToolCalls(policy.vocabulary, config.policy)
-                _check_room(preflight, config, environment, policy, trial.asks)
+                _check_room(preflight, config, environment, policy, row, trial.asks)
 
 
 def _account(row: Row, asks: Sequence[Ask]) -> str:
@@ -66,6 +66,7 @@ def _check_room(
     config: TrainConfig,
     environment: EnvironmentConfig,
     policy: PolicyCodec,
+    row: Row,
     asks: Sequence[Ask],
 ) -> None:
     """For the first turn, and for the second if the episode had one."""
@@ -89,9 +90,9 @@ def _check_room(
 
     first, *later = asks
     length = policy.prompt_length(first.observed, first.tools)
-    if config.data.overlong == "cut":
-        length = min(length, preflight.max_prompt_tokens)
-    elif length >= longest:
+    if policy.prompt_length(row.prompt, row.tools) > preflight.max_prompt_tokens:
+        length = min(length, preflight.max_prompt_tokens)  # Only such a row's prompt is cut.
+    if length >= longest:
         raise InputError(lack_of_room("the first prompt has", length, length))
     if not later:
         return

@@ -177,7 +177,11 @@ def _stage(config: JobConfig, preflight: Preflight, fleet: Fleet, journal: Journ
 def _roles(config: TrainConfig, preflight: Preflight, fleet: Fleet, journal: Journal) -> Roles:
     fingerprint = preflight.roles["policy"].vocabulary.fingerprint
     budget, longest = preflight.max_prompt_tokens, preflight.longest_episode
-    return Roles.of(config, fleet, fingerprint, budget, journal.show_warning, longest)
+
+    def warn_once(text: str) -> None:
+        journal.warn(text, text)  # As for the preflight's, whose episode may have said the same.
+
+    return Roles.of(config, fleet, fingerprint, budget, journal.show_warning, warn_once, longest)
 
 
 def _resume_point(preflight: Preflight, folder: RunFolder) -> Checkpoint | None:

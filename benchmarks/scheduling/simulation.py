@@ -79,7 +79,7 @@ async def started(
         journal, cluster = Journal(run, config), TimedCluster(config.roles(), workload)
         site = Site(cluster, journal, journal.timeline, journal.logs, run.mark, max_retries=3)
         fleet = Fleet(site, {name: role.workers for name, role in config.roles().items()})
-        ppo = PPO(config, Roles.of(config, fleet, "", 1, print), prompts, None, journal)
+        ppo = PPO(config, Roles.of(config, fleet, "", 1, print, print), prompts, None, journal)
         await fleet.start()
         try:
             yield ppo, fleet, cluster

@@ -158,7 +158,8 @@ class RoleQueue(ABC, Generic[R, In, Out]):
         def feed(replica: Worker[R]) -> None:
             del free[replica]
             task = asyncio.create_task(self._feed(replica, self._next_for(replica, ())))
-            task.add_done_callback(lambda task: (ended.append(task), self._changed.set()))
+            task.add_done_callback(ended.append)
+            task.add_done_callback(lambda _: self._changed.set())
             self._feeding.add(task)
 
         try:
@@ -250,8 +251,10 @@ class RoleQueue(ABC, Generic[R, In, Out]):
                 submission.answer.set_result([submission.results[key] for key in submission.keys])
 
     def _forget(self) -> set[_Submission]:
-        for task in filter(None, (*self._feeding, self._repairing)):
+        for task in self._feeding:
             unattended(task).cancel()
+        if self._repairing:
+            unattended(self._repairing).cancel()
         self._repairing = None
         self._reserved.clear()
         submissions, self._open, self._feeding = self._open, set(), set()

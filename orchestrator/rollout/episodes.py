@@ -96,7 +96,8 @@ class Episodes:
         finally:
             self._rollout.end_episode(request.key)
         if not turns and ended.ending == "max_tokens":
-            error = f"its prompt leaves no room in environment.max_tokens ({self._max_tokens})"
+            limit = f"environment.max_tokens ({self._max_tokens})"
+            error = f"its prompt leaves no room in {limit} or in the policy's context"
             ended = replace(ended, error=error)
         if ended.error and self._on_error == "fail":
             raise RunError(

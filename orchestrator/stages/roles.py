@@ -30,6 +30,7 @@ class Roles(NamedTuple):
         fingerprint: str,
         max_prompt_tokens: int,
         warn: Callable[[str], None],
+        warn_once: Callable[[str], None],
         longest: int | None = None,
     ) -> Self:
         """Adds their worker groups to the fleet.
@@ -53,7 +54,7 @@ class Roles(NamedTuple):
         episodes = None
         if environment := config.environment:
             assert longest is not None
-            client = EnvironmentClient(fleet, environment, run.in_process, warn)
+            client = EnvironmentClient(fleet, environment, run.in_process, warn_once)
             episodes = Episodes(client, rollout, environment, environment.max_tokens or longest)
             rollout.follow(episodes)
         reference: ReferenceClient | SharedReferenceClient | None = None

@@ -211,6 +211,8 @@ class ReferenceConfig(WorkersConfig, FrozenConfig):
     """Hub name, model folder or LoRA adapter folder. Null: the initial policy."""
     share_policy: bool = False
     """With a LoRA policy: use the policy's workers with the adapters off, and load no copy."""
+    charge_odd_splits: bool = False
+    """With another vocabulary: charge for tokens that the policy's tokenizer would not choose."""
     on_overflow: Literal["fail", "drop"] = "fail"
     """What happens to a sample whose response does not fit the context."""
 
@@ -224,7 +226,7 @@ class RolloutConfig(WorkersConfig):
     max_new_tokens: int = bounded(256, at_least=1)
     """Longest response, in policy tokens."""
     temperature: float = bounded(1.0, above=0)
-    """Sampling temperature. Policy and reference log-probs use it too."""
+    """Sampling temperature. The log-probs of policy, reference and teachers use it too."""
     top_p: float = bounded(1.0, above=0, at_most=1)
     """Sample from the likeliest tokens that hold this much probability."""
     top_k: int | None = bounded(None, at_least=1)

@@ -2,10 +2,11 @@
 
 import re
 import unicodedata
+from typing import Self
 
 import numpy as np
 
-from actors.bridge.codec import Codec
+from actors.bridge.codec import Codec, Fitted
 from actors.bridge.ids import join, predicting
 from actors.bridge.sequences import EncodedTurn
 from actors.bridge.vocabulary import Vocabulary
@@ -29,11 +30,34 @@ _CHARACTER = re.compile(
 
 
 class ReferenceCodec(Codec):
-    def __init__(self, vocabulary: Vocabulary, config: TextConfig, policy_fingerprint: str) -> None:
+    """A teacher has one too."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        config: TextConfig,
+        policy_fingerprint: str,
+        own_prompt: bool = False,
+    ) -> None:
+        """With `own_prompt`, it never reads the policy's prompt ids."""
         super().__init__(vocabulary, config)
+        self._own_prompt = own_prompt
+        self._policy: ReferenceCodec | None = None
+        """Knows the policy's usual encoding, if odd splits are charged."""
         self._require_causal("it gives no probability to a text")
         if policy_fingerprint != vocabulary.fingerprint:
             self._require_lossless()
+
+    @classmethod
+    def load(
+        cls, role: str, config: TextConfig, policy_fingerprint: str, policy: TextConfig | None
+    ) -> Self:
+        """If it is given the `policy`, it charges for that one's odd splits."""
+        own_prompt = getattr(config, "writes_own_prompt", False)
+        codec = cls(Vocabulary.load(role, config), config, policy_fingerprint, own_prompt)
+        if policy and codec.vocabulary.fingerprint != policy_fingerprint:
+            codec._policy = cls(Vocabulary.load("policy", policy), policy, policy_fingerprint)
+        return codec
 
     def sequences(self, transcript: Transcript) -> tuple[list[Tokens], Spans]:
         """One read for each of the reference's own tokens of each turn."""
@@ -62,7 +86,20 @@ class ReferenceCodec(Codec):
         response, ends = self._locate(turn)
         if turn.finish == "eos" and len(turn.ends):
             response = join(response, self._terminator_ids())
-        return response, Spans.between(turn.ends, ends, len(response))
+        spans = Spans.between(turn.ends, ends, len(response))
+        return response, spans.charging(self._policy._odd_actions(turn)) if self._policy else spans
+
+    def _odd_actions(self, turn: Transcript) -> Ints:
+        """Those that spell text, and are not in this tokenizer's own encoding of the turn."""
+        ids, ends = self._locate(turn)
+        size = np.int64(self.vocabulary.size)
+        usual = np.isin(turn.ends * size + turn.action_ids, ends * size + ids)
+        return np.flatnonzero(~usual & (np.diff(turn.ends, prepend=0) > 0)).astype(np.int32)
+
+    def _fit_sampled_prompt(self, turn: Transcript, budget: int) -> Fitted:
+        if self._own_prompt and turn.after is None:
+            return self._fit_prompt(turn.prompt, turn.tools, budget)
+        return super()._fit_sampled_prompt(turn, budget)
 
     def _locate(self, transcript: Transcript) -> tuple[Ints, Ints]:
         """The text's ids [tokens], and where in `sampled` each ends, or -1 [tokens]."""

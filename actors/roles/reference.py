@@ -1,28 +1,34 @@
-"""The reference: a frozen language model, of any family, that the policy is anchored to."""
+"""A frozen language model, of any family, that the policy is held to: reference or teacher."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 
-from actors.bridge import Floats, ReferenceCodec, Tokens, Transcript, Vocabulary
+from actors.bridge import Floats, ReferenceCodec, Tokens, Transcript
 from actors.bridge.crossing import cross, total_counts
-from actors.config import ReferenceConfig
+from actors.config import ReferenceConfig, TextConfig
 from actors.models.loading import load_language_model
 from actors.models.offloading import Offloadable
 from actors.models.ragged import Outputs, by_episode
 from actors.progress import report_progress
+from actors.teachers.config import LocalTeacherConfig
 from actors.types.trajectory import Dropped, ReferenceLogprobs
 
 
 class Reference(Offloadable):
     def __init__(
-        self, config: ReferenceConfig, policy_fingerprint: str, temperature: float
+        self,
+        config: ReferenceConfig | LocalTeacherConfig,
+        policy_fingerprint: str,
+        temperature: float,
+        role: str = "reference",
+        policy: TextConfig | None = None,
     ) -> None:
+        """If it is given the `policy`, it charges for that one's odd splits."""
         self.config = config
-        vocabulary = Vocabulary.load("reference", config)
-        self.codec = ReferenceCodec(vocabulary, config, policy_fingerprint)
+        self.codec = ReferenceCodec.load(role, config, policy_fingerprint, policy)
         self.model = load_language_model(
-            "reference", config, vocab_size=vocabulary.size, temperature=temperature
+            role, config, vocab_size=self.codec.vocabulary.size, temperature=temperature
         )
         self.model.probe(self.model)
         self.meter = self.model.meter
@@ -51,7 +57,8 @@ def reference_logprobs(
     transcripts: Sequence[Transcript],
     on_overflow: str,
 ) -> list[ReferenceLogprobs | Dropped]:
-    encoded, dropped, seconds = cross("reference", codec.sequences, transcripts, on_overflow)
+    role = "reference" if codec.vocabulary.role == "policy" else codec.vocabulary.role
+    encoded, dropped, seconds = cross(role, codec.sequences, transcripts, on_overflow)
     found: dict[int, ReferenceLogprobs | Dropped] = dict(dropped)
     outputs = by_episode(infer, [sequences for sequences, _ in encoded.values()])
     for (index, (sequences, spans)), logprobs in zip(encoded.items(), outputs, strict=True):

@@ -1,7 +1,7 @@
 """Stretches of a response on whose edges the policy's and the reference's tokens agree."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -21,13 +21,15 @@ class Spans:
     reads: Ints
     """[reads] The action that closes the span of each of the reference's tokens."""
     unseen: Ints
-    """[unseen actions] Those that spell no text, and that no terminator answers."""
+    """[unseen actions] Those that spell no text and that no terminator answers, and odd splits."""
+    shared: bool = False
+    """The reference read the sampled ids themselves."""
 
     @classmethod
     def identity(cls, count: int) -> Self:
         """For a shared vocabulary, where every action is a span."""
         each = np.arange(count, dtype=np.int32)
-        return cls(each, each, unseen=np.empty(0, np.int32))
+        return cls(each, each, unseen=np.empty(0, np.int32), shared=True)
 
     @classmethod
     def between(cls, action_ends: Ints, token_ends: Ints, tokens: int) -> Self:
@@ -61,7 +63,12 @@ class Spans:
             actions=np.concatenate([turn.actions + start for turn, start in placed]),
             reads=np.concatenate([turn.reads + start for turn, start in placed]),
             unseen=np.concatenate([turn.unseen + start for turn, start in placed]),
+            shared=turns[0].shared,
         )
+
+    def charging(self, odd: Ints) -> Self:
+        """The reference cannot see how a text was split, so these actions count as unseen too."""
+        return replace(self, unseen=np.union1d(self.unseen, odd).astype(np.int32))
 
     def log_ratios(self, policy_logprobs: Floats, reference_logprobs: Floats) -> Floats:
         """[actions], [reads] -> [actions]. A span's log-ratio lands on its last action."""

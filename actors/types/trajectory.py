@@ -101,6 +101,8 @@ class Trajectory:
     scores: Mapping[str, Score] = field(default_factory=dict)
     """By rewarder."""
     reference: ReferenceLogprobs | None = None
+    teachers: Mapping[str, ReferenceLogprobs] = field(default_factory=dict)
+    """By name, of those that its row is routed to."""
     values: Floats | None = None
     """[actions] The critic's estimate before each action."""
     reward: float = 0.0
@@ -117,6 +119,8 @@ class Trajectory:
     """[actions]"""
     returns: Floats = field(default_factory=_not_yet)
     """[actions] The critic's targets."""
+    credit: Floats | None = None
+    """[actions] The teachers' part of the advantages."""
 
     @classmethod
     def empty(cls, key: Key, transcript: Transcript) -> Self:
@@ -139,6 +143,11 @@ class Trajectory:
         earlier = [len(turn.action_ids) for turn in self.transcript.earlier]
         return [*earlier, len(self.logprobs) - sum(earlier)]
 
+    @property
+    def current_logprobs(self) -> Floats:
+        """[actions] Of the weights that train. A step in which the sampler's differ has a pass."""
+        return self.logprobs if self.old_logprobs is None else self.old_logprobs
+
     def log_ratios(self, logprobs: Floats) -> Floats:
         """[actions] Of the policy, with these log-probs, to the reference."""
         if self.reference is None:
@@ -149,6 +158,12 @@ class Trajectory:
         if isinstance(found, Dropped):
             return self._overflowed(found)
         return replace(self, reference=found, counts={**self.counts, "reference": found.counts})
+
+    def with_teacher(self, name: str, found: ReferenceLogprobs | Dropped) -> Self:
+        if isinstance(found, Dropped):
+            return self._overflowed(found)
+        counts = {**self.counts, f"teachers.{name}": found.counts}
+        return replace(self, teachers={**self.teachers, name: found}, counts=counts)
 
     def with_values(self, found: Values | Dropped) -> Self:
         if isinstance(found, Dropped):

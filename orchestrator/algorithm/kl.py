@@ -11,8 +11,7 @@ from orchestrator.config.algorithm import AlgorithmConfig
 
 def token_rewards(trajectory: Trajectory, kl_coef: float) -> Floats:
     """[actions] Each action pays for its own log-ratio, and the last of a turn earns its reward."""
-    old = trajectory.old_logprobs
-    rewards = trajectory.log_ratios(trajectory.logprobs if old is None else old)
+    rewards = trajectory.log_ratios(trajectory.current_logprobs)
     rewards *= np.float32(-kl_coef)
     rewards[-1] += trajectory.reward - sum(trajectory.turn_rewards)
     if trajectory.turn_rewards:

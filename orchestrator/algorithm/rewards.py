@@ -75,10 +75,7 @@ class RewardMix:
 
     def applies(self, name: str, row: Row) -> bool:
         """Whether the row passes this rewarder's `where`."""
-        return all(
-            _text(column(row, key)) in map(_text, wanted if isinstance(wanted, list) else [wanted])
-            for key, wanted in self.configs[name].where.items()
-        )
+        return matches(self.configs[name].where, row)
 
     def combine(
         self,
@@ -183,6 +180,13 @@ def _penalized(
         total.append(None if reward is None else reward - penalty)
     metrics = rewards.metrics | _summary(total) | {"response/overlong_penalty": fmean(penalties)}
     return shaped, replace(rewards, total=total, metrics=metrics)
+
+
+def matches(where: Mapping[str, Any], row: Row) -> bool:
+    return all(
+        _text(column(row, key)) in map(_text, wanted if isinstance(wanted, list) else [wanted])
+        for key, wanted in where.items()
+    )
 
 
 def _text(value: Any) -> str:

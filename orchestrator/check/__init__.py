@@ -2,6 +2,7 @@
 
 import importlib.util
 
+from actors.config import ModelConfig
 from actors.dry_load import dry_load, require_weights, shape_of
 from actors.rewards.kinds.model import ModelRewarderConfig
 from orchestrator.check.evaluation import check_evaluation
@@ -27,6 +28,8 @@ def check(config: JobConfig, elsewhere: bool = False) -> Preflight:
         assert isinstance(config, SupervisedConfig)
         check_supervised(preflight, config)
     for role, found in preflight.roles.items():
+        if not isinstance(found.config, ModelConfig):
+            continue
         # Only another package's kind of rewarder knows how to load its model.
         known = not role.startswith("rewards.") or isinstance(found.config, ModelRewarderConfig)
         if known and not any(problem.startswith(f"{role}: ") for problem in preflight.problems):

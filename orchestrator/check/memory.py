@@ -42,7 +42,8 @@ def with_settings(config: C, settings: Mapping[str, Mapping[str, Any]]) -> C:
         role: replace(each, **settings.get(role, {})) for role, each in config.roles().items()
     }
     rewards = {name: changed.pop(f"rewards.{name}") for name in config.rewards}
-    return replace(config, rewards=rewards, **changed)
+    teachers = {name: changed.pop(f"teachers.{name}") for name in config.teachers}
+    return replace(config, rewards=rewards, teachers=teachers, **changed)
 
 
 def _workloads(preflight: Preflight, config: JobConfig) -> dict[str, Workload]:
@@ -66,14 +67,17 @@ def _of_ppo(preflight: Preflight, config: TrainConfig, role: str, own: Any) -> W
     """Every response counts as long as it may be, and every prompt as the longest one."""
     found = preflight.roles["policy" if role == "rollout" else role]
     assert found.shape is not None
+    assert isinstance(found.config, ModelConfig)
     new, limit, data = config.rollout.max_new_tokens, preflight.max_prompt_tokens, config.data
     prompt, samples = min(found.longest_prompt or limit, limit), data.samples_per_prompt
+    added = max(found.reworded_prompt - prompt, 0)
     if config.environment and preflight.longest_episode:
         total = config.environment.max_tokens or preflight.longest_episode
         # An engine holds one sequence of an episode, and a trainer all of them at once.
         total = preflight.longest_episode if role == "rollout" else total
         prompt = limit = min(prompt, total - 1)
         new = total - prompt
+    prompt += added
     longest = min(prompt + new, found.vocabulary.context)
     group = prompt + samples * new  # The tokens of a prompt's samples, if they share it.
     return Workload(

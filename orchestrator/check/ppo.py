@@ -12,17 +12,19 @@ from actors.bridge import (
 )
 from actors.bridge.codec import Codec
 from actors.bridge.markup import Markup
-from actors.config import ModelConfig
+from actors.config import ModelConfig, TextConfig
 from actors.errors import InputError
 from actors.hub.source import ModelSource, fixed_rope_length
 from actors.rewards import Rewarder, rewarder_class
 from actors.rewards.kinds.model import ModelRewarder
+from actors.teachers.config import TeacherConfig
 from actors.types.transcript import Row
 from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.check.algorithm import check_algorithm
 from orchestrator.check.episodes import check_environment, longest_episode
 from orchestrator.check.preflight import USUAL_PROMPT_LIMIT, Preflight
 from orchestrator.check.prompts import check_prompts, check_template_args
+from orchestrator.check.teachers import check_teachers
 from orchestrator.cluster.connect import embeds
 from orchestrator.config.schema import TrainConfig
 from orchestrator.data import Examples, Prompting, load_prompts
@@ -59,8 +61,13 @@ def check_ppo(preflight: Preflight, config: TrainConfig) -> None:
             # All that a reward model's own check adds is the dry load, which every role gets.
             checker = Rewarder if kind is ModelRewarder else kind
             preflight.add_problems(*checker.check(name, rewarder, columns))
-        if rows and config.needs_rewarder and any(r.where for r in config.rewards.values()):
+        if (
+            rows
+            and not config.environment_rewards
+            and any(r.where for r in config.rewards.values())
+        ):
             _check_filters(preflight, f"data.{key}", rows, RewardMix(config.rewards))
+    check_teachers(preflight, config, codecs)
     _check_contexts(preflight, config, codecs)
     if config.environment:
         check_environment(preflight, config, config.environment, codecs)
@@ -77,7 +84,7 @@ def role_codecs(preflight: Preflight, config: TrainConfig) -> dict[str, Codec]:
     codecs: dict[str, Codec] = {}
     fingerprint = None
     for role, settings in config.roles().items():
-        if not isinstance(settings, ModelConfig):
+        if not isinstance(settings, ModelConfig | TeacherConfig):
             continue
         if role != "policy" and fingerprint is None and settings.model == config.policy.model:
             continue  # It would repeat the policy's problem.
@@ -96,7 +103,7 @@ def role_codecs(preflight: Preflight, config: TrainConfig) -> dict[str, Codec]:
 
 
 def _codec(
-    config: TrainConfig, vocabulary: Vocabulary, settings: ModelConfig, fingerprint: str | None
+    config: TrainConfig, vocabulary: Vocabulary, settings: TextConfig, fingerprint: str | None
 ) -> Codec:
     """`fingerprint` is the policy's, unless its tokenizer did not load."""
     match vocabulary.role:
@@ -104,7 +111,7 @@ def _codec(
             return PolicyCodec(vocabulary, settings, config.rollout)
         case "critic":
             return CriticCodec(vocabulary, settings, config.rollout.max_new_tokens)
-        case "reference":
+        case role if role == "reference" or isinstance(settings, TeacherConfig):
             return ReferenceCodec(vocabulary, settings, fingerprint or vocabulary.fingerprint)
     return (PairCodec if getattr(settings, "pair", False) else ScorerCodec)(vocabulary, settings)
 
@@ -179,6 +186,7 @@ def _check_contexts(preflight: Preflight, config: TrainConfig, codecs: dict[str,
         if role == "policy":
             continue
         prompt = min(preflight.roles[role].longest_prompt or 0, preflight.max_prompt_tokens)
+        prompt = max(prompt, preflight.roles[role].reworded_prompt)
         room = context - new
         if isinstance(codec, CriticCodec) and "policy" in codecs:
             room = codec.prompt_budget(codecs["policy"].vocabulary.fingerprint)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.bridge import Vocabulary
-from actors.config import ModelConfig, TrainerConfig
+from actors.config import ModelConfig, TextConfig, TrainerConfig
 from actors.errors import InputError
 from actors.hub.source import ModelSource
 from actors.models.heads import SavedWeights
@@ -22,12 +22,14 @@ USUAL_PROMPT_LIMIT = 8192  # An engine reserves memory by the limit, so it shoul
 
 @dataclass
 class RolePreflight:
-    config: ModelConfig
+    config: TextConfig
     vocabulary: Vocabulary
     shape: ModelShape | None = None
     """Known once its model has loaded without weights."""
     crossing: str = ""
     longest_prompt: int | None = None
+    reworded_prompt: int = 0
+    """The longest that a teacher's own `prompt_template` writes."""
     longest_example: int = 0
     """Tokens of a demonstration, or of both sides of a pair."""
 
@@ -84,11 +86,12 @@ class Preflight:
     def add_problems(self, *problems: str) -> None:
         self.problems += [problem for problem in problems if problem not in self.problems]
 
-    def add_model(self, role: str, config: ModelConfig) -> Vocabulary:
+    def add_model(self, role: str, config: TextConfig) -> Vocabulary:
         vocabulary = self._vocabulary(role, config)
         source = ModelSource.resolve(role, config)
         try:
-            SavedWeights.read(source, dry=True)
+            if isinstance(config, ModelConfig):  # Otherwise a server holds the weights.
+                SavedWeights.read(source, dry=True)
         except InputError as error:
             raise InputError(f"{role}: {error}") from None
         self.roles[role] = RolePreflight(config, vocabulary)
@@ -99,7 +102,7 @@ class Preflight:
             self.identity[f"{prefix}lora"] = config.lora and asdict(config.lora)
         return vocabulary
 
-    def _vocabulary(self, role: str, config: ModelConfig) -> Vocabulary:
+    def _vocabulary(self, role: str, config: TextConfig) -> Vocabulary:
         """Roles often have the same model, whose tokenizer then loads once."""
         key = (
             config.model,

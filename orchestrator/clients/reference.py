@@ -1,40 +1,66 @@
 """The reference's client: of workers of its own, or of the policy's with the adapters off."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from actors.config import ReferenceConfig
+from actors.config import PolicyConfig, ReferenceConfig
 from actors.rendezvous import World
+from actors.teachers.config import ServedTeacherConfig, TeacherConfig
 from actors.types.trajectory import Dropped, Key, ReferenceLogprobs, Trajectory
 from orchestrator.clients.policy import PolicyClient
 from orchestrator.clients.queue import RoleQueue, by_key
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.worker import Worker, WorkerLost
+from orchestrator.data.briefing import Briefing
 
 if TYPE_CHECKING:
     from actors.roles.policy import Policy
     from actors.roles.reference import Reference
+    from actors.roles.served_teacher import ServedTeacher
 
 Found = ReferenceLogprobs | Dropped
 
 
-class ReferenceClient(RoleQueue["Reference", Trajectory, Found]):
+class ReferenceClient(RoleQueue["Reference | ServedTeacher", Trajectory, Found]):
+    """A teacher's too."""
+
     def __init__(
-        self, fleet: Fleet, config: ReferenceConfig, policy_fingerprint: str, temperature: float
+        self,
+        fleet: Fleet,
+        role: str,
+        config: ReferenceConfig | TeacherConfig,
+        policy: PolicyConfig,
+        policy_fingerprint: str,
+        temperature: float,
     ) -> None:
-        def build(config: ReferenceConfig, _: World) -> "Reference":
+        charged = policy if config.charge_odd_splits else None
+
+        def build(config: Any, _: World) -> "Reference | ServedTeacher":
+            from actors.bridge import ReferenceCodec
             from actors.roles.reference import Reference
+            from actors.roles.served_teacher import ServedTeacher
 
-            return Reference(config, policy_fingerprint, temperature)
+            if isinstance(config, ServedTeacherConfig):
+                codec = ReferenceCodec.load(role, config, policy_fingerprint, charged)
+                return ServedTeacher(config, codec)
+            return Reference(config, policy_fingerprint, temperature, role, charged)
 
-        group = fleet.add_replicas("reference", config, build)
+        group = fleet.add_replicas(role, config, build)
         super().__init__(group, "reference_logprobs", group.repair)
+        self._only_waits = isinstance(config, ServedTeacherConfig)
+        template = config.prompt_template if isinstance(config, TeacherConfig) else None
+        self._briefing = Briefing(role, template) if template else None
 
     async def _call(
-        self, replica: Worker["Reference"], items: Sequence[Trajectory]
+        self, replica: Worker["Reference | ServedTeacher"], items: Sequence[Trajectory]
     ) -> dict[Key, Found]:
         transcripts = [each.transcript for each in items]
-        return by_key(items, await replica.call(lambda reference: reference.logprobs(transcripts)))
+        if self._briefing:
+            transcripts = list(map(self._briefing.transcript, transcripts))
+        found = await replica.call(
+            lambda reference: reference.logprobs(transcripts), concurrent=self._only_waits
+        )
+        return by_key(items, found)
 
 
 class SharedReferenceClient(RoleQueue["Policy", Trajectory, Found]):

@@ -14,6 +14,7 @@ from actors.config import LoraConfig, ModelConfig, TrainerConfig, WorkersConfig
 from actors.rewards import RewarderConfig, kinds, rewarder_class
 from actors.rewards.endpoint import EndpointConfig
 from actors.settings import REQUIRED, Section
+from actors.teachers.config import LocalTeacherConfig, ServedTeacherConfig
 from orchestrator.config.algorithm import OverlongPenalty
 from orchestrator.config.data import SourcesConfig
 from orchestrator.config.schema import STAGES, JobConfig, TrainConfig
@@ -28,7 +29,7 @@ A command takes a YAML file or a [recipe](pipeline.md#recipes)'s name, then over
 parley train sentiment run.steps=10 policy.lora.rank=8 'rollout.stop=["."]'
 ```
 
-- An override's value is YAML. `rewards.NAME=null` takes a rewarder out.
+- An override's value is YAML. `rewards.NAME=null` takes a rewarder out, and likewise a teacher.
 - A text setting is the text as typed, also `007`, `12:30` or `no`. In an override it needs only the
   shell's quotes: `'data.prompt_template=Q: {{ question }}'`. Double quotes inside those give `\\n`.
 - In a free-form mapping such as `template_args`, quote text that looks like a number or `false`.
@@ -75,6 +76,9 @@ def _lines() -> Iterator[str]:
     yield f"## Rewarders\n\n`rewards`: {_docstrings(TrainConfig)['rewards']}\n"
     for kind in sorted(module.name for module in pkgutil.iter_modules(kinds.__path__)):
         yield from _table(f"`kind: {kind}`", rewarder_class(kind).Config)
+    yield f"## Teachers\n\n`teachers`: {_docstrings(TrainConfig)['teachers']}\n"
+    yield from _table("A teacher", LocalTeacherConfig)
+    yield from _table("A teacher with a `url`", ServedTeacherConfig)
     yield "## SFT and reward training\n\nThe model's settings stand at the top level.\n"
     supervised = {name: schema for name, schema in STAGES.items() if schema is not TrainConfig}
     for name, schema in supervised.items():

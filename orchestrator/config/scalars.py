@@ -17,6 +17,7 @@ from omegaconf._yaml import get_yaml_loader
 
 from actors.errors import InputError
 from actors.rewards import RewarderConfig, rewarder_class
+from actors.teachers.config import TeacherConfig, teacher_class
 from orchestrator.config.data import SourcesConfig
 from orchestrator.config.sources import Source
 
@@ -88,6 +89,8 @@ def _part(hint: Any, given: Any, name: str) -> Any:
     if hint is RewarderConfig and isinstance(given, dict):
         with suppress(InputError):  # A wrong kind is reported with the other problems.
             hint = rewarder_class(str(given.get("kind"))).Config
+    if hint is TeacherConfig:
+        hint = teacher_class(given)
     if hint is Source and (isinstance(given, list) or str(name).isdecimal()):
         return Source
     if isinstance(hint, type) and issubclass(hint, SourcesConfig) and name in ("train", "eval"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 from actors.config import (
     CriticConfig,
@@ -16,6 +17,7 @@ from actors.environments import EnvironmentConfig
 from actors.errors import InputError
 from actors.rewards import RewarderConfig
 from actors.settings import REQUIRED, Section, bounded
+from actors.teachers.config import TeacherConfig
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.data import DataConfig, ExampleConfig, PromptConfig
 
@@ -140,6 +142,27 @@ class TrainConfig(JobConfig, RewardsConfig):
     critic: CriticConfig = field(default_factory=CriticConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     environment: EnvironmentConfig | None = None
+    teachers: dict[str, TeacherConfig] = field(default_factory=dict)
+    """Models to distil, by names of your choice. One with a `url` is behind a server. With teachers
+    and no reward, `algorithm.advantage` defaults to `reinforce++` and `algorithm.kl_coef` to 0."""
+
+    @staticmethod
+    def with_implied(settings: Any) -> Any:
+        """With teachers alone, no critic and no reference start, unless the settings have one."""
+
+        def given(key: str) -> dict[str, Any]:
+            section = settings.get(key) if isinstance(settings, dict) else None
+            named = section.items() if isinstance(section, dict) else ()
+            return {name: value for name, value in named if value is not None}
+
+        rewarded = given("rewards") or given("environment").get("kind") not in (None, "tools")
+        if rewarded or not given("teachers"):
+            return settings
+        implied: dict[str, Any] = {} if given("critic") else {"advantage": "reinforce++"}
+        if not (given("reference") or given("algorithm").keys() & {"kl_target", "kl_budget"}):
+            implied["kl_coef"] = 0.0
+        stated = settings.get("algorithm") or {}
+        return settings | {"algorithm": implied | stated} if isinstance(stated, dict) else settings
 
     def __post_init__(self) -> None:
         """A role that stands for the policy's model reads text as the policy does."""
@@ -159,11 +182,25 @@ class TrainConfig(JobConfig, RewardsConfig):
             roles["critic"] = self.critic
         if self.environment:
             roles["environment"] = self.environment
+        roles |= {f"teachers.{name}": each for name, each in self.teachers.items()}
         return roles | {f"rewards.{name}": each for name, each in self.rewards.items()}
 
     @property
     def needs_rewarder(self) -> bool:
-        return self.environment is None or self.environment.kind == "tools"
+        return not (self.environment_rewards or self.teachers)
+
+    @property
+    def environment_rewards(self) -> bool:
+        return self.environment is not None and self.environment.kind != "tools"
+
+    @property
+    def has_reward(self) -> bool:
+        return bool(self.rewards) or self.environment_rewards
+
+    @property
+    def credits_log_ratios(self) -> bool:
+        """Whether advantages depend on the policy's log-probs."""
+        return self.algorithm.kl_is_reward or bool(self.teachers)
 
     @property
     def reward_terms(self) -> dict[str, RewarderConfig]:
@@ -178,6 +215,11 @@ class TrainConfig(JobConfig, RewardsConfig):
         if self.environment and ENVIRONMENT in self.rewards:
             yield f"rewards.{ENVIRONMENT}: the environment's own reward has that name. Rename it"
         algorithm, data = self.algorithm, self.data
+        for name in self.teachers:
+            if not name.replace("-", "_").isidentifier():
+                yield f"teachers.{name}: a name has letters, digits, - and _"
+        if self.teachers and algorithm.drop_ties:
+            yield "algorithm.drop_ties: a group that ties still learns from teachers. Remove it"
         if algorithm.compares_samples and data.samples_per_prompt < 2:
             yield (
                 f"data.samples_per_prompt: {algorithm.advantage} compares the samples of a "

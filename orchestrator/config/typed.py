@@ -11,7 +11,9 @@ from pydantic import Field, PydanticSchemaGenerationError, TypeAdapter, Validati
 from actors.errors import InputError
 from actors.rewards import RewarderConfig, rewarder_class
 from actors.settings import REQUIRED, Section
+from actors.teachers.config import TeacherConfig, teacher_class
 from orchestrator.config.scalars import options
+from orchestrator.config.schema import TrainConfig
 
 S = TypeVar("S", bound=Section)
 _TYPE_NAMES = {
@@ -33,6 +35,8 @@ _OUT_OF_RANGE = {
 
 def build(schema: type[S], settings: Any) -> S:
     builder = _Builder(schema)
+    if schema is TrainConfig:
+        settings = TrainConfig.with_implied(settings)
     config = builder.section(schema, settings, "")
     if builder.problems:
         raise InputError.listing(builder.problems)
@@ -86,12 +90,14 @@ class _Builder:
             return given
         if hint is RewarderConfig:
             return self._rewarder(given, key)
+        if hint is TeacherConfig:
+            return self.section(teacher_class(given), given, f"{key}.")
         if nested := section_class(hint):
             return self.section(nested, given, f"{key}.")
         if origin is dict and isinstance(given, dict | None):
-            # Null takes a rewarder out, which an override could not do otherwise.
+            # Null takes a rewarder or a teacher out, which an override could not do otherwise.
             named = (given or {}).items()
-            kept = ((k, v) for k, v in named if v is not None or inner[1] is not RewarderConfig)
+            kept = ((k, v) for k, v in named if v is not None or not section_class(inner[1]))
             return {str(k): self._value(inner[1], v, f"{key}.{k}") for k, v in kept}
         if get_origin(listing := options(hint)[0]) is list and isinstance(given, list | None):
             (item,) = get_args(listing)

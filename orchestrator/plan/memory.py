@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from actors.config import ReferenceConfig, RolloutConfig, TrainerConfig
 from actors.rewards.kinds.model import ModelRewarderConfig
+from actors.teachers.config import LocalTeacherConfig
 from actors.types.shape import ModelShape
 
 GIB = 2**30
@@ -32,7 +33,9 @@ _SAMPLER_COPIES = 4  # Of each sequence's logits, in fp32.
 class Workload:
     """A role that holds a model, and what passes through it. An engine holds the policy's."""
 
-    config: TrainerConfig | ReferenceConfig | ModelRewarderConfig | RolloutConfig
+    config: (
+        TrainerConfig | ReferenceConfig | LocalTeacherConfig | ModelRewarderConfig | RolloutConfig
+    )
     shape: ModelShape
     dtype: str
     longest: int
@@ -143,7 +146,7 @@ def _trainer(workload: Workload, config: TrainerConfig, gpu: float | None) -> Fo
 
 
 def _frozen(workload: Workload, gpu: float | None) -> Footprint:
-    """A reference, a reward model, or an engine that is not vLLM on a GPU."""
+    """A reference, a teacher, a reward model, or an engine that is not vLLM on a GPU."""
     config, shape, width = workload.config, workload.shape, workload.width(gpu)
     engine = isinstance(config, RolloutConfig)
     bits = {"8bit": 8, "4bit": 4}.get(getattr(config, "quantize", "none"), shape.bits)

@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any, NamedTuple
 
 from actors.types.score import Score
 from actors.types.trajectory import Request, Trajectory
 from orchestrator.algorithm.returns import tied
-from orchestrator.algorithm.rewards import RewardMix
+from orchestrator.algorithm.rewards import RewardMix, matches
+from orchestrator.clients.queue import RoleQueue
 from orchestrator.clients.reference import ReferenceClient, SharedReferenceClient
 from orchestrator.clients.rewarder import RewarderClient
 from orchestrator.clients.rollout import RolloutClient
@@ -24,6 +26,11 @@ class PendingGroup:
     """It is known to have been filtered out."""
 
 
+class Teacher(NamedTuple):
+    client: ReferenceClient
+    where: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class Pipeline:
     rollout: RolloutClient
@@ -32,6 +39,12 @@ class Pipeline:
     mix: RewardMix
     """Without statistics or length penalties."""
     episodes: Episodes | None = None
+    teachers: Mapping[str, Teacher] = field(default_factory=dict)
+
+    @property
+    def scorers(self) -> list[RoleQueue[Any, Trajectory, Any]]:
+        teachers = (teacher.client for teacher in self.teachers.values())
+        return [*filter(None, [self.reference]), *teachers, *self.rewarders.values()]
 
     def start(
         self, requests: Sequence[Request], score: bool = True, drop_ties: bool = False
@@ -47,8 +60,7 @@ class Pipeline:
 
     def clear(self) -> None:
         """Abandon all work."""
-        queues = (self.episodes, self.rollout, self.reference, *self.rewarders.values())
-        for queue in filter(None, queues):
+        for queue in filter(None, (self.episodes, self.rollout, *self.scorers)):
             queue.clear()
 
     def _pending(self, sampled: asyncio.Future[list[Trajectory]], drop_ties: bool) -> PendingGroup:
@@ -74,9 +86,17 @@ class Pipeline:
         }
         if drop_ties and self._ties(scored := await self._with_scores(wanted, scoring)):
             return [replace(each, tied=True) for each in updated(group, scored)]
+        teaching = {
+            name: teacher.client.submit(wanted)
+            for name, teacher in self.teachers.items()
+            if matches(teacher.where, group[0].transcript.row)
+        }
         if self.reference:
             logprobs = await self.reference.submit(wanted)
             wanted = list(map(Trajectory.with_reference, wanted, logprobs))
+        for name, answer in teaching.items():
+            pairs = zip(wanted, await answer, strict=True)
+            wanted = [each.with_teacher(name, found) for each, found in pairs]
         return updated(group, await self._with_scores(wanted, scoring))
 
     async def _with_scores(

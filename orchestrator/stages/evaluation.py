@@ -12,7 +12,7 @@ import xxhash
 from actors.rewards import RewarderConfig
 from actors.types.trajectory import Sampling, Trajectory
 from actors.types.transcript import Row
-from orchestrator.algorithm import seeds
+from orchestrator.algorithm import seeds, teachers
 from orchestrator.algorithm.kl import mean_kl
 from orchestrator.algorithm.rewards import RewardMix, Rewards
 from orchestrator.checkpoint.best import Evaluation
@@ -50,29 +50,37 @@ def evaluation(
     """Of a PPO run, from its held-out samples, which come prompt by prompt."""
     least, group_by = pass_scores(config), config.eval.group_by
     outcomes = [
-        Outcome(each, total, passed(each.scores, least))
+        Outcome(each, total if config.has_reward else None, passed(each.scores, least))
         for each, total in zip(batch, rewards.total, strict=True)
     ]
     groups = [list(group) for _, group in groupby(outcomes, lambda each: each.sample.key.group)]
     kept = [each for each in batch if not each.dropped]
     metrics = estimates(groups, group_by) | {"eval/dropped": len(batch) - len(kept)}
+    # The mean log-ratio estimates the KL only over responses that are drawn as in training.
+    name = "kl" if _sampling(config) == _in_training(config) else "log_ratio"
     if config.algorithm.kl_coef and kept:
-        # The mean log-ratio estimates the KL only over responses that are drawn as in training.
-        name = "kl" if _sampling(config) == _in_training(config) else "log_ratio"
         metrics[f"eval/{name}"] = mean_kl(kept, [each.logprobs for each in kept])
+    metrics |= {f"eval/{k}": v for k, v in teachers.distances(kept, config.teachers, name).items()}
     totals = [total for total in rewards.total if total is not None]
     return Evaluation(
         metrics,
-        score=metrics.get("eval/reward", -math.inf),
+        score=_score(metrics, config.has_reward),
         basis=basis(held_out, config.eval.rows, config.rewards),
         settings=_digest(_settings(config)),
         scored=len(totals) / len(batch),
-        lowest=min(totals, default=None),
+        lowest=min(totals, default=None) if config.has_reward else None,
         samples=[
             record(each.sample, rewards, index) | _details(each, group_by)
             for index, each in enumerate(outcomes)
         ],
     )
+
+
+def _score(metrics: Mapping[str, float], rewarded: bool) -> float:
+    """Without a reward, the best policy is the nearest to its teachers."""
+    if not rewarded and "eval/teacher_kl" in metrics:
+        return -metrics["eval/teacher_kl"]
+    return metrics.get("eval/reward" if rewarded else "eval/teacher_logprob", -math.inf)
 
 
 def _in_training(config: TrainConfig) -> Sampling:
@@ -112,6 +120,11 @@ def _settings(config: TrainConfig) -> tuple[object, ...]:
     if environment := config.environment:
         code = [Path(reference).name for _, reference in environment.references()]
         optional["environment"] = code, environment.args, environment.max_turns
+    if not config.has_reward:
+        optional["teachers"] = [
+            (Path(each.model).name, each.weight, each.where, each.prompt_template)
+            for _, each in sorted(config.teachers.items())
+        ]
     return (
         [
             rollout.max_new_tokens,

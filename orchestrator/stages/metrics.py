@@ -16,16 +16,16 @@ from orchestrator.config.algorithm import AlgorithmConfig
 
 
 def of_samples(
-    batch: Sequence[Trajectory], rewards: Rewards, algorithm: AlgorithmConfig
+    batch: Sequence[Trajectory], rewards: Rewards, algorithm: AlgorithmConfig, rewarded: bool = True
 ) -> dict[str, float]:
     """`batch` includes the samples that were dropped."""
     actions = sum(len(each.logprobs) for each in batch)
     kept = [each for each in batch if not each.dropped]
-    metrics = defaultdict(float, rewards.metrics)
+    metrics = defaultdict(float, rewards.metrics if rewarded else {})
     metrics["response/length"] = actions / len(batch)
     metrics["response/truncated"] = fmean(map(_is_truncated, batch))
     metrics["response/dropped"] = len(batch) - len(kept)
-    if kept and algorithm.compares_samples:
+    if kept and rewarded and algorithm.compares_samples:
         metrics["response/tied"] = fmean(map(tied, groups(kept)))
     for each in batch:
         for role, counts in each.counts.items():

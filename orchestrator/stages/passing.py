@@ -13,7 +13,7 @@ def pass_scores(config: TrainConfig) -> dict[str, float]:
     return config.eval.pass_scores or {
         name: 1.0
         for name, rewarder in (
-            config.rewards if config.needs_rewarder else config.reward_terms
+            config.reward_terms if config.environment_rewards else config.rewards
         ).items()
         if rewarder.weight > 0
         and not isinstance(rewarder, ModelRewarderConfig)

@@ -7,7 +7,7 @@ from typing import Any
 
 from actors.types.trajectory import Trajectory
 from actors.types.transcript import Row
-from orchestrator.algorithm import kl, minibatches, staleness
+from orchestrator.algorithm import kl, minibatches, staleness, teachers
 from orchestrator.algorithm.advantages import with_advantages
 from orchestrator.algorithm.drops import count_drops, count_ties, failing
 from orchestrator.algorithm.returns import groups
@@ -70,7 +70,7 @@ class PPO:
         with phase("score"):
             scored = await self._with_scores_and_values(sampled)
         scored, rewards = self.mix.reward(scored)
-        metrics = measure.of_samples(scored, rewards, algorithm)
+        metrics = measure.of_samples(scored, rewards, algorithm, config.has_reward)
         metrics |= staleness.dropped_ties(scored, algorithm)
         records = measure.records(scored, rewards, config.run.logged_samples)
         state = self._count_left_out(step, scored)
@@ -80,10 +80,11 @@ class PPO:
         with phase("train"):
             on_policy = not any(staleness.ages(batch, step))
             exact = on_policy and await policy.is_fp32()
-            # The penalty takes an on-policy sampler's log-probs if that spares the policy a turn.
-            if algorithm.kl_is_reward and not exact and not (on_policy and critic):
+            # Log-ratios take an on-policy sampler's log-probs if that spares the policy a turn.
+            if config.credits_log_ratios and not exact and not (on_policy and critic):
                 batch = await policy.with_old_logprobs(batch)
             batch = with_advantages(batch, kl_coef, algorithm)
+            batch = teachers.with_credit(batch, config.teachers)
             updates = minibatches.of_step(batch, config, step)
             learns = step > algorithm.critic_warmup_steps
             by_critic, by_policy = await both(
@@ -95,6 +96,7 @@ class PPO:
             gap = await self.sampler_check.verify(step, batch, by_policy.outputs)
         metrics |= {"rollout/logprob_gap": gap, **staleness.spread(batch, step, algorithm)}
         metrics |= {**by_policy.metrics, **by_critic.metrics}
+        metrics |= teachers.distances(batch, config.teachers)
         metrics |= measure.explained_variance(batch, algorithm.gamma)
         if algorithm.kl_coef:
             state = replace(state, kl=kl.mean_kl(batch, by_policy.outputs))

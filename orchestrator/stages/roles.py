@@ -14,7 +14,7 @@ from orchestrator.clients.rollout import RolloutClient
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.config.schema import TrainConfig
 from orchestrator.rollout.episodes import Episodes
-from orchestrator.rollout.pipeline import Pipeline
+from orchestrator.rollout.pipeline import Pipeline, Teacher
 
 
 class Roles(NamedTuple):
@@ -57,17 +57,23 @@ class Roles(NamedTuple):
             client = EnvironmentClient(fleet, environment, run.in_process, warn_once)
             episodes = Episodes(client, rollout, environment, environment.max_tokens or longest)
             rollout.follow(episodes)
+        of_policy = config.policy, fingerprint, sampling.temperature
         reference: ReferenceClient | SharedReferenceClient | None = None
         if "reference" in config.roles():
-            reference = ReferenceClient(fleet, config.reference, fingerprint, sampling.temperature)
+            reference = ReferenceClient(fleet, "reference", config.reference, *of_policy)
         elif algorithm.kl_coef:
             reference = SharedReferenceClient(policy)
+        teachers = {
+            name: Teacher(ReferenceClient(fleet, f"teachers.{name}", each, *of_policy), each.where)
+            for name, each in config.teachers.items()
+        }
         rewarders = {
             name: RewarderClient(fleet, name, each, run.in_process, warn)
             for name, each in config.rewards.items()
         }
-        if not algorithm.max_staleness:  # Otherwise the trainers need the GPU while engines work.
-            for scorer in filter(None, (reference, *rewarders.values())):
-                scorer.follow(rollout)
         mix = RewardMix(config.reward_terms).without_statistics()
-        return cls(policy, critic, Pipeline(rollout, reference, rewarders, mix, episodes))
+        pipeline = Pipeline(rollout, reference, rewarders, mix, episodes, teachers)
+        if not algorithm.max_staleness:  # Otherwise the trainers need the GPU while engines work.
+            for scorer in pipeline.scorers:
+                scorer.follow(rollout)
+        return cls(policy, critic, pipeline)

@@ -32,7 +32,16 @@ def by_value(keys: Iterable[str]) -> tuple[list[str], list[str]]:
 def headline(metrics: Mapping[str, float]) -> str:
     """One short line, however many figures there are."""
     largest = [name for name in pass_names(metrics)[-1:] if name != "pass@1"]
-    names = ["reward", *largest, "kl", "length", "loss", "accuracy"]
+    names = [
+        "reward",
+        *largest,
+        "kl",
+        "teacher_kl",
+        "teacher_logprob",
+        "length",
+        "loss",
+        "accuracy",
+    ]
     names += ["dropped"] if metrics.get("eval/dropped") else []
     found = {name: metrics[key] for name in names if (key := f"eval/{name}") in metrics}
     return "  ".join(f"{name} {_figure(value)}" for name, value in found.items())

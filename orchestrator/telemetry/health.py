@@ -55,6 +55,10 @@ class _History:
         return list(self._config.get("rewards") or ())
 
     @property
+    def has_teachers(self) -> bool:
+        return bool(self._config.get("teachers"))
+
+    @property
     def has_other_reference(self) -> bool:
         return self.setting("reference", "model") not in (None, self.setting("policy", "model"))
 
@@ -109,6 +113,8 @@ def _entropy_collapse(history: _History) -> str | None:
 
 
 def _constant_reward(history: _History) -> str | None:
+    if history.has_teachers:  # Then there is something to learn, whatever the rewards.
+        return None
     check = "Try `parley score` on a good and a bad response"
     if (reward := _only_reward(history, steps=3)) is not None:
         first = history.first("reward/mean", 3)
@@ -157,6 +163,8 @@ def _cut_responses(history: _History) -> str | None:
     shares = history.latest("response/truncated", 5)
     if not shares or fmean(shares) <= 0.5 or history.setting("rollout", "ignore_eos"):
         return None
+    if history.has_teachers and not history.rewarders:  # A teacher scores any part of a text.
+        return None
     return (
         f"{fmean(shares):.0%} of responses are cut at the length limit, so rewarders judge "
         "unfinished text. Raise rollout.max_new_tokens, or set rollout.stop."
@@ -185,7 +193,7 @@ def _odd_splits(history: _History) -> str | None:
     return (
         f"Samples that are split into unusual tokens rose from {start:.0%} to {fmean(now):.0%}. "
         "That lowers the KL to a foreign reference without bringing the text any closer. "
-        "Use a reference.model with the policy's tokenizer, or lower algorithm.kl_coef."
+        "Set reference.charge_odd_splits, or use a reference.model with the policy's tokenizer."
     )
 
 

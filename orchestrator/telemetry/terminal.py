@@ -12,7 +12,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _WIDEST = 40  # A longer cell pushes its own row out, and not all the others.
-_HEADLINES = {"reward/mean": "reward", "kl": "KL", "loss": "loss", "accuracy": "accuracy"}
+_HEADLINES = {
+    "reward/mean": "reward",
+    "kl": "KL",
+    "teacher_kl": "teacher KL",
+    "loss": "loss",
+    "accuracy": "accuracy",
+}
 
 
 class _Console(Console):

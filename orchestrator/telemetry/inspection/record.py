@@ -10,7 +10,7 @@ import numpy as np
 
 from actors.bridge.messages import as_text
 from actors.types.score import as_number
-from actors.types.trajectory import Trajectory
+from actors.types.trajectory import ReferenceLogprobs, Trajectory
 from actors.types.transcript import Floats, Message, Transcript
 from orchestrator.config.schema import TrainConfig
 from orchestrator.telemetry.text import logs_of, reason_of, shorten
@@ -57,8 +57,13 @@ class Inspected(TypedDict):
 
 
 def inspected(trained: Sequence[Trajectory], config: TrainConfig) -> list[Inspected]:
-    """`run.inspected_samples` of them, evenly from the highest reward to the lowest."""
-    ranked = sorted(trained, key=lambda each: -each.reward)
+    """`run.inspected_samples` of them, evenly from the highest reward to the lowest.
+
+    Among equal rewards, the teachers' credit decides.
+    """
+    ranked = sorted(
+        trained, key=lambda t: (-t.reward, 0 if t.credit is None else -float(t.credit.mean()))
+    )
     places = np.linspace(0, len(ranked) - 1, min(config.run.inspected_samples, len(ranked)))
     return [_sample(ranked[round(place)], ranked, config) for place in places]
 
@@ -146,20 +151,23 @@ def _texts(transcript: Transcript) -> list[str]:
 
 def _columns(sample: Trajectory) -> dict[str, Floats | None]:
     """Each is [actions], in the order in which one leads to the next."""
-    reference = kl = None
-    if sample.reference:
-        # In another vocabulary, only a whole span has a log-prob, and its last action shows it.
-        spans, count = sample.reference.spans, len(sample.logprobs)
-        reference = np.bincount(spans.reads, sample.reference.logprobs, count).astype(np.float32)
-        reference[np.bincount(spans.reads, minlength=count) == 0] = np.nan
-        own = sample.logprobs if sample.old_logprobs is None else sample.old_logprobs
-        kl = sample.log_ratios(own)
+    kl = sample.log_ratios(sample.current_logprobs) if sample.reference else None
     return {
         "sampler": sample.logprobs,
         "trainer": sample.old_logprobs,
-        "reference": reference,
+        "reference": _by_action(sample.reference) if sample.reference else None,
         "KL": kl,
         "reward": sample.token_rewards,
         "value": sample.values,
+        **{f"teachers.{name}": _by_action(found) for name, found in sample.teachers.items()},
+        "credit": sample.credit,
         "advantage": sample.advantages,
     }
+
+
+def _by_action(found: ReferenceLogprobs) -> Floats:
+    """In another vocabulary, only a whole span has a log-prob, and its last action shows it."""
+    reads, count = found.spans.reads, len(found.spans.actions)
+    logprobs = np.bincount(reads, found.logprobs, count).astype(np.float32)
+    logprobs[np.bincount(reads, minlength=count) == 0] = np.nan
+    return logprobs

@@ -64,6 +64,7 @@ _HEADLINES = {
     "reward/mean": "Reward",
     "eval/reward": "Held-out reward",
     "kl": "KL",
+    "teacher_kl": "KL to the teachers",
     "policy/entropy": "Entropy",
     "response/length": "Length",
     "loss": "Loss",
@@ -105,6 +106,7 @@ def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
     held_out = [
         ("eval/reward", "Held-out reward", "On fixed prompts and seeds"),
         *((f"eval/{name}", name, "Share of prompts that pass") for name in pass_names(keys)),
+        *_teachers(runs, "eval/", ", held out"),
         *_HELD_OUT,
         *held_out_scores,
         *_logged(runs, "eval/reward/"),
@@ -127,6 +129,7 @@ def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
             chart(runs, "reward/mean", "Reward", "Mean of the weighted sum"),
             chart(runs, "kl", "KL from the reference", "Nats a response"),
             _reward_against_kl(runs),
+            *(chart(runs, *plot) for plot in _teachers(runs)),
             *(
                 chart(runs, *plot)
                 for plot in scores + failures + _logged(runs, "reward/") + _LEARNING
@@ -141,6 +144,20 @@ def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
         "Optimizer": [chart(runs, *plot) for plot in _OPTIMIZER],
     }
     return {name: [*filter(None, charts)] for name, charts in sections.items() if any(charts)}
+
+
+def _teachers(runs: Sequence[Run], prefix: str = "", held_out: str = "") -> list[_Plot]:
+    titles = {
+        "kl": ("KL to {}", "Nats an action"),
+        "log_ratio": ("Log-ratio to {}", "Not a KL, at these sampling settings"),
+        "logprob": ("Log-prob under {}", "Nats a byte"),
+    }
+    keys = ((key, *key.split("/")) for key in _names_under(runs, f"{prefix}teacher/"))
+    return [
+        (f"{prefix}teacher/{key}", titles[figure][0].format(name) + held_out, titles[figure][1])
+        for key, name, figure in keys
+        if figure in titles
+    ]
 
 
 def _episodes(runs: Sequence[Run]) -> list[tuple[str, str, str]]:
@@ -225,8 +242,11 @@ def headlines(run: Run) -> list[tuple[str, float, float]]:
 
 def models(run: Run) -> list[tuple[str, str]]:
     """(role, model) for each role that ran with one."""
-    rewarders = run.config.get("rewards") or {}
-    roles = run.config | {f"rewards.{name}": section for name, section in rewarders.items()}
+    roles = run.config | {
+        f"{kind}.{name}": section
+        for kind in ("teachers", "rewards")
+        for name, section in (run.config.get(kind) or {}).items()
+    }
     named = {
         role: section.get("model") for role, section in roles.items() if isinstance(section, dict)
     }

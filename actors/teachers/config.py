@@ -23,7 +23,7 @@ class TeacherConfig(WorkersConfig, TextConfig):
     the row's other columns. Null: it reads what the policy does."""
     discount: float | None = bounded(None, at_least=0, at_most=1)
     """The share of a span's credit that the span before it gets too.
-    Null: 0 with the policy's vocabulary, and else 0.5."""
+    Null: 0 with the policy's vocabulary, and else 0.8."""
     charge_odd_splits: bool = True
     """With another vocabulary: charge for tokens that the policy's tokenizer would not choose."""
     on_overflow: Literal["fail", "drop"] = "fail"

@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from actors.teachers.config import TeacherConfig
 from actors.types.spans import UNSEEN_LOG_RATIO
 from actors.types.trajectory import ReferenceLogprobs, Trajectory
 from actors.types.transcript import Floats
-from orchestrator.algorithm.returns import discounted
+from orchestrator.algorithm.returns import discounted, whitened
 
-FOREIGN_DISCOUNT = 0.5
+FOREIGN_DISCOUNT = 0.8
 """Chosen with `python -m benchmarks.teachers.toy`."""
 
 
@@ -39,29 +40,39 @@ def credit(
 ) -> list[Floats]:
     """[actions] for each sample: minus the log-ratio of its span and, discounted, of later spans.
 
-    With one vocabulary, a span is a token and no later one counts. With two, the teacher's tokens
-    depend on the text that follows, so part of what an action costs shows only in later spans.
+    With one vocabulary, a span is a token, and by default nothing else counts. With two, the
+    teacher's tokens depend on the text that follows them. So part of what an action costs shows
+    only in later spans, and a span's first action has a hand in the span before it.
     """
+    shared = teacher[0].spans.shared
     if discount is None:
-        discount = 0.0 if teacher[0].spans.shared else FOREIGN_DISCOUNT
-    costs, places = [], []
-    for found, own in zip(teacher, logprobs, strict=True):
-        # An action that spells nothing joins the next span. Alone it would cost one nat, and so
-        # pay wherever the policy is further than that from the teacher.
-        closers = np.unique(found.spans.reads)
-        places.append(np.searchsorted(closers, np.arange(len(own))))
-        ratios = found.spans.log_ratios(own, found.logprobs)
-        costs.append(np.bincount(places[-1], ratios, len(closers) + 1)[:-1].astype(np.float32))
-    to_come = discounted(costs, discount) if discount else costs
-    # A sum over several spans is far from zero, which is only noise in the gradient.
-    per_token = teacher[0].spans.shared and not discount
+        discount = 0.0 if shared else FOREIGN_DISCOUNT
+    costs, places = zip(*map(_by_span, teacher, logprobs), strict=True)
+    if shared and not discount:
+        return [-own for own in costs]
+    to_come = discounted(costs, discount)
     spans = np.concatenate(to_come)
-    baseline = 0.0 if per_token or not len(spans) else float(spans.mean())
-    # After the last span, such actions are that nat worse than the average.
-    return [
-        np.append(baseline - own, np.float32(-UNSEEN_LOG_RATIO))[place]
-        for own, place in zip(to_come, places, strict=True)
-    ]
+    # After the last span, actions that spell nothing are their nat worse than the average.
+    trailing = np.float32(spans.sum() / max(len(spans), 1) + UNSEEN_LOG_RATIO)
+    owed = []
+    for own, later, place in zip(costs, to_come, places, strict=True):
+        # Had this action extended the span before it, it would pay for all of that span.
+        closed = np.append(np.float32(0), own)[place] * (np.diff(place, prepend=0) > 0)
+        owed.append(np.append(later, trailing)[place] + (0 if shared else closed))
+    # A sum over several spans is far from zero, which is only noise in the gradient.
+    return whitened([-each for each in owed], scale=False)
+
+
+def _by_span(teacher: ReferenceLogprobs, logprobs: Floats) -> tuple[Floats, NDArray[np.intp]]:
+    """[spans] Their log-ratios. [actions] The span of each, or one past the last.
+
+    An action that spells nothing joins the next span. Alone it would cost one nat, and so pay
+    wherever the policy is further than that from the teacher.
+    """
+    closers = np.unique(teacher.spans.reads)
+    places = np.searchsorted(closers, np.arange(len(logprobs)))
+    ratios = teacher.spans.log_ratios(logprobs, teacher.logprobs)
+    return np.bincount(places, ratios, len(closers) + 1)[:-1].astype(np.float32), places
 
 
 def distances(
@@ -88,6 +99,6 @@ def _sums(sample: Trajectory, found: ReferenceLogprobs) -> tuple[float, float, f
     return float(ratios.sum()), len(ratios), float(found.logprobs.sum()), max(size, 1)
 
 
-def _means(prefix: str, sums: Sequence[float] | np.ndarray, ratio: str) -> dict[str, float]:
+def _means(prefix: str, sums: NDArray[np.float64], ratio: str) -> dict[str, float]:
     log_ratio, actions, logprob, size = map(float, sums)
     return {prefix + ratio: log_ratio / actions, f"{prefix}logprob": logprob / size}

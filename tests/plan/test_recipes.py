@@ -26,12 +26,16 @@ TINY = {
 def recipe(name):
     """Its settings, and the sections of those that name a model."""
     settings = yaml.safe_load((RECIPES / f"{name}.yaml").read_text())
-    sections = (*settings.values(), *settings["rewards"].values())
+    sections = (
+        *settings.values(),
+        *settings.get("rewards", {}).values(),
+        *settings.get("teachers", {}).values(),
+    )
     return settings, [each for each in sections if "model" in each]
 
 
 def test_there_is_a_recipe_for_one_gpu_one_node_and_several():
-    assert sorted(CLUSTERS.values()) == ["1x1x24GB", "1x8xH100", "1x8xH100", "2x8xH100", "8x8xH100"]
+    assert sorted(CLUSTERS.values()) == ["1x1x24GB", *["1x8xH100"] * 3, "2x8xH100", "8x8xH100"]
 
 
 @pytest.mark.parametrize("name", MODELS)

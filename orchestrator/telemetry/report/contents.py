@@ -216,8 +216,8 @@ def _logged(runs: Sequence[Run], prefix: str) -> list[_Plot]:
     ]
 
 
-def _if_ever(runs: Sequence[Run], plot: _Plot) -> list[_Plot]:
-    return [plot] if any(any(run.values(plot[0])) for run in runs) else []
+def _if_ever(runs: Sequence[Run], *plots: _Plot) -> list[_Plot]:
+    return [plot for plot in plots if any(any(run.values(plot[0])) for run in runs)]
 
 
 def _reward_against_kl(runs: Sequence[Run]) -> Chart | None:

@@ -1,0 +1,1 @@
+"""How well teachers teach across vocabularies: on a toy, and with real models."""

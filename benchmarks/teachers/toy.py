@@ -23,6 +23,7 @@ from tests.runs import InProcess
 LETTERS, PROMPT, END = "abcde", ":", "</s>"
 TEACHER_MERGES, STUDENT_MERGES = [("b", "c"), ("d", "e")], [("a", "b"), ("c", "d")]
 MOST_ACTIONS = {"short": 6, "long": 128}
+STEPS = {"short": 120, "long": 30}
 _WIDTH = 32
 
 
@@ -171,12 +172,13 @@ def measure(toy: Toy, steps: int, **teacher) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", choices=MOST_ACTIONS, nargs="?", default="short")
-    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--steps", type=int, help=f"default: {STEPS}")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--discounts", type=float, nargs="+", default=[0, 0.5, 0.8, 1])
     options = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
+    steps = options.steps or STEPS[options.size]
     arms = [{"discount": discount} for discount in options.discounts]
     arms += [{"charge_odd_splits": False}] * (options.size == "short")
     for seed in range(options.seeds):
@@ -185,7 +187,7 @@ def main() -> None:
             if options.size == "short":
                 print(f"seed {seed}, at first: {toy.kl(toy.folder / 'student'):.4f}")
             for arm in arms:
-                print(f"seed {seed}, {arm}: {measure(toy, options.steps, **arm)}", flush=True)
+                print(f"seed {seed}, {arm}: {measure(toy, steps, **arm)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def recipe(name):
 
 
 def test_there_is_a_recipe_for_one_gpu_one_node_and_several():
-    assert sorted(CLUSTERS.values()) == ["1x1x24GB", *["1x8xH100"] * 3, "2x8xH100", "8x8xH100"]
+    assert sorted(CLUSTERS.values()) == ["1x1x24GB", *["1x8xH100"] * 4, "2x8xH100", "8x8xH100"]
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -22,7 +22,7 @@ class TeacherConfig(WorkersConfig, TextConfig):
     """Jinja for what it reads in place of the user's text. It gets that text as `prompt`, and
     the row's other columns. Null: it reads what the policy does."""
     discount: float | None = bounded(None, at_least=0, at_most=1)
-    """The share of a span's credit that the span before it gets too.
+    """How much each later span of text counts in an action's credit, against the one before.
     Null: 0 with the policy's vocabulary, and else 0.8."""
     charge_odd_splits: bool = True
     """With another vocabulary: charge for tokens that the policy's tokenizer would not choose."""

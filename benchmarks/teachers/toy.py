@@ -23,7 +23,7 @@ from tests.runs import InProcess
 LETTERS, PROMPT, END = "abcde", ":", "</s>"
 TEACHER_MERGES, STUDENT_MERGES = [("b", "c"), ("d", "e")], [("a", "b"), ("c", "d")]
 MOST_ACTIONS = {"short": 6, "long": 128}
-STEPS = {"short": 120, "long": 30}
+STEPS = {"short": 240, "long": 30}
 _WIDTH = 32
 
 

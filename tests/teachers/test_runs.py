@@ -79,7 +79,7 @@ def test_the_check_finds_what_a_teacher_would_fail_on(teacher, problem, tmp_path
 def test_a_student_that_can_split_a_text_in_several_ways_converges_on_its_teacher(tmp_path):
     toy = Toy(tmp_path, "short")
     assert toy.kl(tmp_path / "student") > 0.2
-    run = InProcess(toy.settings(steps=120)).finish()
+    run = InProcess(toy.settings(steps=160)).finish("policy.lr=0.01")
     assert toy.kl(run.dir / "policy") < 0.02
 
 

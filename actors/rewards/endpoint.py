@@ -171,7 +171,7 @@ class Endpoint:
             self.abandoned = f"{reason}. {outage.advice()}"
             return self.abandoned
         if error.retry_after > max(outage.limit, WAIT_SECONDS):
-            setting = f"rewards.{self.name}.wait_for_server"
+            setting = f"{self.name}.wait_for_server"
             return f"{reason}. To wait the {error.retry_after:.0f} s that it asks, raise {setting}"
         if tries.counted > self.config.retries:
             return f"{reason}. {outage.advice()}" if error.unavailable and not may_wait else reason
@@ -203,13 +203,13 @@ class Endpoint:
         if status in (401, 403):
             # The body is left out, because servers like to echo part of the key.
             fix = f"Check {self.config.api_key_env}" if self.key else "Set api_key_env"
-            raise RunError(f"rewards.{self.name}: {self.shown} refused access ({status}). {fix}")
+            raise RunError(f"{self.name}: {self.shown} refused access ({status}). {fix}")
         reason = f"status {status}, {self.quote(text)}"
         if status in UNAVAILABLE or response.is_server_error:
             raise _Transient(reason, status, _retry_after(response.headers))
         if status in REJECTED:
             return HttpReply(error=reason, rejected=True, retries=retries)
-        raise RunError(f"rewards.{self.name}: {self.shown} answered {reason}. Check the address")
+        raise RunError(f"{self.name}: {self.shown} answered {reason}. Check the address")
 
     async def _exchange(self, content: bytes) -> tuple[httpx.Response, str]:
         body = bytearray()
@@ -246,7 +246,7 @@ class EndpointRewarder(StreamingRewarder):
 
     def __init__(self, name: str, config: EndpointConfig, url: str, batch_size: int) -> None:
         super().__init__(name, config)
-        self.endpoint = Endpoint(name, url, config)
+        self.endpoint = Endpoint(f"rewards.{name}", url, config)
         self._batch_size = batch_size
 
     @property
@@ -280,9 +280,9 @@ def _read_key(name: str, variable: str | None) -> str:
     if not variable:
         return ""
     if not variable.isidentifier():
-        raise InputError(f"rewards.{name}.api_key_env: needs the name of an environment variable")
+        raise InputError(f"{name}.api_key_env: needs the name of an environment variable")
     key = os.environ.get(variable, "").strip()
     if not (key and key.isascii() and key.isprintable()):
         found = "holds characters that no header can carry" if key else "is not set"
-        raise InputError(f"rewards.{name}.api_key_env: {variable_name(variable)} {found}")
+        raise InputError(f"{name}.api_key_env: {variable_name(variable)} {found}")
     return key

@@ -31,7 +31,7 @@ class Outage:
 
     def end(self) -> None:
         if self._announced:
-            logger.warning("rewards.%s: %s answers again", self._name, self._url)
+            logger.warning("%s: %s answers again", self._name, self._url)
         self._start, self._announced = None, False
         self.answers += 1
 
@@ -44,13 +44,13 @@ class Outage:
         if not self._announced and now - self._start >= min(QUIET_SECONDS, self.limit / 4):
             self._announced = True
             logger.warning(
-                f"rewards.{self._name}: {self._url} is unavailable ({reason}). "
-                f"Waiting up to {self.limit:g} s, by rewards.{self._name}.wait_for_server"
+                f"{self._name}: {self._url} is unavailable ({reason}). "
+                f"Waiting up to {self.limit:g} s, by {self._name}.wait_for_server"
             )
         return True
 
     def advice(self) -> str:
-        setting = f"rewards.{self._name}.wait_for_server"
+        setting = f"{self._name}.wait_for_server"
         if not self.limit:
             return f"To wait for a server that is down, set {setting}"
         if not self.answers:

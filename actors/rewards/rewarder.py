@@ -71,11 +71,12 @@ def variable_name(variable: str) -> str:
     return "the environment variable that it names"
 
 
-def scoring_error(name: str, row: Row, reason: str, setting: str = "on_error") -> RunError:
+def scoring_error(role: str, row: Row, reason: str, setting: str = "on_error") -> RunError:
     """What stops a run whose `on_error` is `fail`."""
+    choices = "drop or to a number" if role.startswith("rewards.") else "drop"
     return RunError(
-        f"rewards.{name} could not score {row.name}: {reason}. "
-        f"To go on without such scores, set rewards.{name}.{setting} to drop or to a number"
+        f"{role} could not score {row.name}: {reason}. "
+        f"To go on without such scores, set {role}.{setting} to {choices}"
     )
 
 

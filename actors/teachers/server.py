@@ -3,16 +3,16 @@
 import asyncio
 import math
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from actors.bridge import Floats, Row, Tokens, Vocabulary
-from actors.errors import InputError, RunError
+from actors.errors import RunError
 from actors.progress import report_progress
 from actors.rewards.endpoint import Endpoint, HttpRequest
+from actors.rewards.rewarder import scoring_error
 from actors.teachers.config import ServedTeacherConfig
 
 _LEAST_COMPARED = 4  # Words. A token or two may be decoded together with a neighbour.
@@ -26,8 +26,7 @@ class LogprobServer:
         self._spellings = vocabulary.segmenter.spellings
         base, mark, query = config.url.partition("?")
         url = f"{base.rstrip('/').removesuffix('/completions')}/completions{mark}{query}"
-        with self._in_own_name():
-            self._endpoint = Endpoint(self._role, url, config)
+        self._endpoint = Endpoint(self._role, url, config)
         self._slots = asyncio.Semaphore(config.concurrency)
         # Connections belong to one loop, and calls come on any thread.
         self._loop = asyncio.new_event_loop()
@@ -35,8 +34,7 @@ class LogprobServer:
 
     def logprobs(self, sequences: Sequence[tuple[Tokens, Row]]) -> list[Floats | str]:
         """For each sequence, its [reads] or why there are none."""
-        with self._in_own_name():
-            return asyncio.run_coroutine_threadsafe(self._ask_all(sequences), self._loop).result()
+        return asyncio.run_coroutine_threadsafe(self._ask_all(sequences), self._loop).result()
 
     def close(self) -> None:
         asyncio.run_coroutine_threadsafe(self._endpoint.client.aclose(), self._loop).result()
@@ -61,11 +59,8 @@ class LogprobServer:
         if reply.error is None:
             return self._read(reply.body, ids)[tokens.reads]
         if config.on_error == "fail":
-            raise RunError(
-                f"{self._role} could not score {row.name}: {reply.error}. "
-                f"To go on without such samples, set {self._role}.on_error to drop"
-            )
-        return self._renamed(reply.error)
+            raise scoring_error(self._role, row, reply.error)
+        return reply.error
 
     def _read(self, body: Any, ids: list[int]) -> Floats:
         """[tokens - 1] The first token has no log-prob."""
@@ -99,15 +94,3 @@ class LogprobServer:
                 f"{self._endpoint.quote(theirs)}, so it has another tokenizer. "
                 f"Set {self._role}.model to the model that it serves"
             )
-
-    @contextmanager
-    def _in_own_name(self) -> Iterator[None]:
-        try:
-            yield
-        except (InputError, RunError) as error:
-            raise type(error)(self._renamed(str(error))) from None
-
-    def _renamed(self, message: str) -> str:
-        """An Endpoint words its messages for a rewarder."""
-        own = message.replace(f"rewards.{self._role}", self._role)
-        return own.replace("to drop or to a number", "to drop")

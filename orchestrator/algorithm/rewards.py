@@ -148,7 +148,7 @@ class RewardMix:
         setting = "on_overflow" if score.overflow and hasattr(config, "on_overflow") else "on_error"
         choice: Fallback = getattr(config, setting)
         if choice == "fail":
-            raise scoring_error(name, row, str(score.error), setting)
+            raise scoring_error(f"rewards.{name}", row, str(score.error), setting)
         return None if choice == "drop" else float(choice)
 
     def _shaped(self, name: str, value: float | None) -> float | None:

@@ -51,6 +51,8 @@ def test_a_recipe_fits_its_cluster_with_room_to_spare(name, tmp_path, capsys):
     settings, models = recipe(name)
     for each in models:
         each["model"] = published(each["model"])
+    if "environment" in settings:
+        settings["environment"]["functions"] = [f"{RECIPES}/tools.py:calculator"]
     settings["data"] |= {"train": "/cluster/rows.jsonl", "eval": None}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(settings))
     output = run_check(capsys, tmp_path / "recipe.yaml", "--cluster", CLUSTERS[name])
@@ -80,6 +82,11 @@ def test_a_recipes_settings_train_tiny_models(name, tmp_path):
         small["rewards"] = {"correct": {"function": f"{tmp_path}/rules.py:letters", "workers": 1}}
         small["algorithm"] = {"overlong_penalty": {"buffer": 2}}
         small["eval"] = {"samples_per_prompt": 2}
+    if "environment" in settings:  # The tool's schema takes room.
+        roomy = tiny_model("qwen2", "bpe", max_position_embeddings=1024)
+        small["policy"] = {"model": roomy, "tool_messages": "text"}
+        small["environment"] = {"functions": [f"{RECIPES}/tools.py:calculator"]}
+        small["data"]["max_prompt_tokens"] = 256
     run = InProcess(merged(settings, small)).finish()
     assert run.column("step") == [1, 2]
     assert math.isfinite(run.lines("metrics")[-1]["policy/grad_norm"])

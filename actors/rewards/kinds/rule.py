@@ -114,7 +114,7 @@ class RuleRewarder(StreamingRewarder):
             return [Score(error=result, counts=counts)]
         if self.config.on_error == "fail":
             # The run ends either way, so do not sit out the deadlines of the other samples.
-            raise scoring_error(self.name, transcripts[0].row, result.reason)
+            raise scoring_error(f"rewards.{self.name}", transcripts[0].row, result.reason)
         return [Score(error=result.reason, counts=counts)]
 
     async def release(self) -> None:

@@ -83,7 +83,8 @@ class RoleQueue(ABC, Generic[R, In, Out]):
         self._intact = True
         """The turn need not end for a repair."""
         self._needs_repair = self._needs_review = False
-        self._repairing: asyncio.Task[None] | None = None
+        self._repairing: asyncio.Future[None] | None = None
+        """It may outlast a turn. A later one then raises its failure."""
         self._source: Source | None = None
 
     def follow(self, source: Source) -> None:
@@ -134,14 +135,14 @@ class RoleQueue(ABC, Generic[R, In, Out]):
 
     async def _serve(self) -> None:
         try:
-            while self._open or self._repairing:
-                if self._repairing:
-                    await self._repairing
-                self._repairing, self._needs_repair = None, False
-                if self._open:
-                    await self._prepare(self._losses)
-                    async with self._group.turn(self._activity):
-                        await self._drain()
+            while self._open:
+                if self._replicas() and not self._group.offloads:
+                    self._needs_repair = not self._group.whole
+                else:  # Nothing can be done meanwhile.
+                    await (self._repairing or self._prepare(self._losses))
+                    self._repairing, self._needs_repair = None, False
+                async with self._group.turn(self._activity):
+                    await self._drain()
         except Exception as error:
             for submission in self._forget():
                 if not submission.answer.done():
@@ -196,7 +197,7 @@ class RoleQueue(ABC, Generic[R, In, Out]):
             self._repairing, self._needs_review = None, True
         if self._needs_repair and self._intact and not self._repairing:
             self._needs_repair = False
-            self._repairing = asyncio.create_task(self._prepare(self._losses))
+            self._repairing = unattended(asyncio.create_task(self._prepare(self._losses)))
             self._repairing.add_done_callback(lambda _: self._changed.set())
 
     async def _feed(self, replica: Worker[R], new: list[Entry]) -> Worker[R]:
@@ -254,7 +255,7 @@ class RoleQueue(ABC, Generic[R, In, Out]):
         for task in self._feeding:
             unattended(task).cancel()
         if self._repairing:
-            unattended(self._repairing).cancel()
+            self._repairing.cancel()
         self._repairing = None
         self._reserved.clear()
         submissions, self._open, self._feeding = self._open, set(), set()

@@ -35,11 +35,13 @@ class ReplicaGroup(WorkerGroup[R]):
 
     async def _repair(self, earlier: list[WorkerLost]) -> None:
         began, story, lost, size = time.monotonic(), None, self.losses, self.size
+        attempts = list(earlier)  # The peers' results clear `earlier` while this goes on.
         while True:
             if lost:
                 earlier.append(lost[0])
-                if len(earlier) > self._site.max_retries:
-                    raise self.give_up(earlier[0], len(earlier))
+                attempts.append(lost[0])
+                if len(attempts) > self._site.max_retries:
+                    raise self.give_up(attempts[0], len(attempts))
                 story = self.learn_from(lost[0])
             while len(self.workers) > size:
                 self.workers.pop().kill()

@@ -24,7 +24,9 @@ class Echo(RoleQueue):
 
     def __init__(self, replicas, failures=None):
         workers = [Replica() for _ in range(replicas)]
-        group = SimpleNamespace(workers=workers, config=None, offloads=False, turn=self.turn)
+        group = SimpleNamespace(
+            workers=workers, config=None, offloads=False, whole=True, turn=self.turn
+        )
         super().__init__(group, "echo", lambda losses: asyncio.sleep(0))
         self.calls, self.turns, self.failures = [], 0, failures or {}
 
@@ -80,15 +82,16 @@ def test_a_free_replica_does_not_wait_for_a_busy_one():
     assert seconds == pytest.approx(1.5)
 
 
-def test_the_others_go_on_while_a_lost_replica_is_replaced():
+@pytest.mark.parametrize(("third_comes", "expected"), [(1.5, 3), (2.5, 3.5)])
+def test_the_others_go_on_while_a_lost_replica_is_replaced(third_comes, expected):
     queue = Echo(2, {0: WorkerLost("echo", "died")})
 
     async def load(losses):
         await asyncio.sleep(100 * bool(queue.calls))
 
     queue._prepare = load
-    answers, seconds = asked(queue, (1, 0), (1, 0), (1, 1.5))
-    assert (answers, seconds) == ([[0], [100], [200]], 3)
+    answers, seconds = asked(queue, (1, 0), (1, 0), (1, third_comes))
+    assert (answers, seconds) == ([[0], [100], [200]], expected)
 
 
 def test_work_for_one_replica_waits_for_it_unless_it_is_lost():

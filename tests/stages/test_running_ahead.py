@@ -9,6 +9,7 @@ from itertools import islice
 import pytest
 
 from actors.environments import EnvironmentConfig
+from actors.errors import RunError
 from actors.types.episode import Ask, Ended
 from actors.types.score import Score
 from benchmarks.scheduling.simulation import PROMPTS_AN_ENGINE, run_ahead, started
@@ -140,6 +141,24 @@ def test_a_new_engine_joins_others_that_never_pause(tmp_path, monkeypatch, loadi
     monkeypatch.setattr("benchmarks.scheduling.stand_ins.UPDATE", 3.5)
     (new, _), met = played(tmp_path, monkeypatch, 6, kill, engines=2, max_staleness=4)
     assert any(new in each for each in met.values())
+
+
+@pytest.mark.parametrize("staleness", [0, 4])
+def test_a_replacement_that_never_loads_ends_the_run_though_its_peers_work(tmp_path, staleness):
+    loads = []
+
+    async def load(worker, world):
+        loads.append(await asyncio.sleep(10))
+        raise worker.lose("died")
+
+    async def kill(ppo, fleet):
+        await asyncio.sleep(5)
+        fleet.replicas["rollout"]._load = load
+        fleet.replicas["rollout"].workers[0].lose("died")
+
+    with pytest.raises(RunError, match=r"rollout worker 0 died \(attempts: 4"):
+        simulated(tmp_path, 20, kill, max_staleness=staleness)
+    assert len(loads) == 3
 
 
 @pytest.mark.parametrize("staleness", [0, 1, 3])

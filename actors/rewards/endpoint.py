@@ -98,8 +98,11 @@ class _Tries:
 
 
 class Endpoint:
-    def __init__(self, name: str, url: str, config: EndpointConfig) -> None:
-        self.name, self.url, self.config = name, url, config
+    def __init__(
+        self, name: str, url: str, config: EndpointConfig, advice: str = "Check the address"
+    ) -> None:
+        """`advice` is for a refusal that every request would meet, such as a 404."""
+        self.name, self.url, self.config, self._advice = name, url, config, advice
         self.shown = url.partition("?")[0]
         self.key = _read_key(name, config.api_key_env)
         headers = {"Content-Type": "application/json"}
@@ -209,7 +212,7 @@ class Endpoint:
             raise _Transient(reason, status, _retry_after(response.headers))
         if status in REJECTED:
             return HttpReply(error=reason, rejected=True, retries=retries)
-        raise RunError(f"{self.name}: {self.shown} answered {reason}. Check the address")
+        raise RunError(f"{self.name}: {self.shown} answered {reason}. {self._advice}")
 
     async def _exchange(self, content: bytes) -> tuple[httpx.Response, str]:
         body = bytearray()

@@ -9,7 +9,7 @@ from actors.bridge.crossing import cross, total_counts
 from actors.models.ragged import turn_order
 from actors.teachers.config import ServedTeacherConfig
 from actors.teachers.server import LogprobServer
-from actors.types.trajectory import Dropped, ReferenceLogprobs
+from actors.types.trajectory import Dropped, ReferenceLogprobs, Unanswered
 
 
 class ServedTeacher:
@@ -26,7 +26,7 @@ class ServedTeacher:
         for index, (sequences, spans) in encoded.items():
             parts = [next(answers) for _ in sequences]
             if errors := [part for part in parts if isinstance(part, str)]:
-                found[index] = Dropped(role, errors[0])
+                found[index] = Unanswered(role, errors[0])
                 continue
             logprobs, order = np.concatenate(parts), turn_order([sequences])
             logprobs = logprobs if order is None else logprobs[order]

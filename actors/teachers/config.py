@@ -1,13 +1,15 @@
 """Settings of a teacher. Light to import: no torch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from actors.config import FrozenConfig, TextConfig, WorkersConfig
 from actors.rewards.endpoint import EndpointConfig, url_problems
 from actors.rewards.rewarder import Fallback
 from actors.settings import REQUIRED, bounded
+
+_OF_REWARDERS = ("kind", "normalize", "clip")
 
 
 @dataclass(kw_only=True)
@@ -47,22 +49,37 @@ class ServedTeacherConfig(TeacherConfig, EndpointConfig):
     kind: str = "server"
     """Only rewarders have kinds."""
     url: str = REQUIRED
-    """The server's base address, such as `http://127.0.0.1:8000/v1`."""
+    """The server's base address, such as `http://127.0.0.1:8000/v1`. Null: a local teacher."""
     served_model: str | None = None
     """The name by which the server knows the model. Null: `model`."""
     on_error: Fallback = "fail"
-    """When the server gives no log-probs for a sample: `fail`, or `drop` it."""
+    """When the server gives a sample no log-probs, or no probability: `fail`, or `drop` it."""
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         yield from url_problems("url", self.url)
         if self.on_error not in ("fail", "drop"):
             yield "on_error: no number can stand in for a teacher's log-probs. Use fail or drop"
-        for key in ("kind", "normalize", "clip"):
+        for key in _OF_REWARDERS:
             if getattr(self, key) != getattr(ServedTeacherConfig, key):
                 yield f"{key}: it belongs to rewarders. Remove it"
 
 
 def teacher_class(settings: Any) -> type[TeacherConfig]:
-    served = isinstance(settings, dict) and "url" in settings
+    served = isinstance(settings, dict) and settings.get("url") is not None
     return ServedTeacherConfig if served else LocalTeacherConfig
+
+
+def without_server(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """(a local teacher's own settings, the problems with those that are a server's).
+
+    `url: null` sets all of those aside, so that one override makes a served teacher local.
+    """
+    served = {each.name for each in fields(ServedTeacherConfig)} | {"base_url"}
+    served -= {each.name for each in fields(LocalTeacherConfig)}
+    own = {key: value for key, value in settings.items() if key not in served}
+    advice = dict.fromkeys(_OF_REWARDERS, "it belongs to rewarders. Remove it")
+    advice["base_url"] = "a teacher behind a server needs `url`. Rename it"
+    usual = "it is for a teacher behind a server, so it needs `url`. Add that, or remove this"
+    stray = [key for key, value in settings.items() if key in served and value is not None]
+    return own, [] if "url" in settings else [f"{key}: {advice.get(key, usual)}" for key in stray]

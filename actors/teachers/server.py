@@ -1,7 +1,6 @@
 """Log-probs of given tokens, from a completions endpoint with vLLM's `prompt_logprobs`."""
 
 import asyncio
-import math
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from actors.rewards.rewarder import scoring_error
 from actors.teachers.config import ServedTeacherConfig
 
 _LEAST_COMPARED = 4  # Words. A token or two may be decoded together with a neighbour.
+_IMPOSSIBLE = -9999.0  # JSON has no -inf, so vLLM writes this.
 
 
 class LogprobServer:
@@ -26,7 +26,12 @@ class LogprobServer:
         self._spellings = vocabulary.segmenter.spellings
         base, mark, query = config.url.partition("?")
         url = f"{base.rstrip('/').removesuffix('/completions')}/completions{mark}{query}"
-        self._endpoint = Endpoint(self._role, url, config)
+        self._model = config.served_model or config.model
+        advice = (
+            f"Check {self._role}.url, which usually ends in /v1. If the server does not know the "
+            f"model as {self._model!r}, set {self._role}.served_model"
+        )
+        self._endpoint = Endpoint(self._role, url, config, advice)
         self._slots = asyncio.Semaphore(config.concurrency)
         # Connections belong to one loop, and calls come on any thread.
         self._loop = asyncio.new_event_loop()
@@ -50,29 +55,32 @@ class LogprobServer:
                 task.cancel()
 
     async def _ask(self, tokens: Tokens, row: Row) -> Floats | str:
-        config, ids = self._config, tokens.ids.tolist()
-        model = config.served_model or config.model
-        body = {"model": model, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
+        ids = tokens.ids.tolist()
+        body = {"model": self._model, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
         async with self._slots:
             reply = await self._endpoint.post(HttpRequest(body, row))
         report_progress()
-        if reply.error is None:
-            return self._read(reply.body, ids)[tokens.reads]
-        if config.on_error == "fail":
-            raise scoring_error(self._role, row, reply.error)
-        return reply.error
+        if (error := reply.error) is None:
+            logprobs = self._read(reply.body, ids)[tokens.reads]
+            if (usable := np.isfinite(logprobs) & (logprobs > _IMPOSSIBLE)).all():
+                return logprobs
+            first = usable.argmin()
+            token = self._spellings[ids[tokens.reads[first] + 1]].decode(errors="replace")
+            error = f"the server gives {token!r} no probability (log-prob {logprobs[first]:g})"
+        if self._config.on_error == "fail":
+            raise scoring_error(self._role, row, error)
+        return error
 
     def _read(self, body: Any, ids: list[int]) -> Floats:
         """[tokens - 1] The first token has no log-prob."""
         try:
             listed = body["choices"][0]["prompt_logprobs"][1:]
             entries = [each[str(index)] for each, index in zip(listed, ids[1:], strict=True)]
-            logprobs = [float(entry["logprob"]) for entry in entries]
-            if not all(map(math.isfinite, logprobs)):
-                raise ValueError
+            numbers = (entry["logprob"] for entry in entries)
+            logprobs = [np.nan if number is None else float(number) for number in numbers]
         except (LookupError, TypeError, ValueError):
             raise RunError(
-                f"{self._role}: {self._endpoint.shown} gave no finite log-prob for each of the "
+                f"{self._role}: {self._endpoint.shown} gave no log-prob for each of the "
                 f"{len(ids)} ids that it was sent, but {self._endpoint.quote(body)}. "
                 "It must answer `prompt_logprobs` as vLLM's server does"
             ) from None

@@ -61,6 +61,10 @@ class Dropped(NamedTuple):
     reason: str
 
 
+class Unanswered(Dropped):
+    """A teacher's server failed on it. Any other sample that a model drops is too long."""
+
+
 class Values(NamedTuple):
     values: Floats
     """[actions]"""
@@ -160,6 +164,8 @@ class Trajectory:
         return replace(self, reference=found, counts={**self.counts, "reference": found.counts})
 
     def with_teacher(self, name: str, found: ReferenceLogprobs | Dropped) -> Self:
+        if isinstance(found, Unanswered):
+            return replace(self, dropped=(*self.dropped, found))
         if isinstance(found, Dropped):
             return self._overflowed(found)
         counts = {**self.counts, f"teachers.{name}": found.counts}

@@ -1,7 +1,9 @@
 """On-policy distillation: from the teachers' log-probs to each action's credit."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,30 +77,56 @@ def _by_span(teacher: ReferenceLogprobs, logprobs: Floats) -> tuple[Floats, NDAr
     return np.bincount(places, ratios, len(closers) + 1)[:-1].astype(np.float32), places
 
 
+class Ratio(NamedTuple):
+    """One part of a mean."""
+
+    total: float
+    size: float
+
+    @classmethod
+    def pooled(cls, parts: Collection["Ratio"]) -> Self:
+        return cls(sum(each.total for each in parts), sum(each.size for each in parts))
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.size
+
+
 def distances(
-    batch: Sequence[Trajectory], teachers: Mapping[str, TeacherConfig], ratio: str = "kl"
+    batch: Sequence[Trajectory], teachers: Mapping[str, TeacherConfig]
 ) -> dict[str, float]:
+    parts = by_figure(distances_of(each, teachers) for each in batch)
+    return {name: Ratio.pooled(own).mean for name, own in parts.items()} | samples_taught(batch)
+
+
+def distances_of(
+    sample: Trajectory, teachers: Mapping[str, TeacherConfig], ratio: str = "kl"
+) -> dict[str, Ratio]:
     """For each teacher, the log-ratio for each action and its own log-prob for each byte.
 
-    Then their means over all teachers, by weight. `ratio` names the first.
+    Then those of all teachers, by weight. `ratio` names the first. An end of text counts as a byte.
     """
-    metrics, totals = dict[str, float](), np.zeros(4)
-    for name, config in teachers.items():
-        if taught := [each for each in batch if name in each.teachers]:
-            sums = np.sum([_sums(each, each.teachers[name]) for each in taught], axis=0)
-            metrics |= _means(f"teacher/{name}/", sums, ratio)
-            metrics[f"teacher/{name}/samples"] = len(taught)
-            totals += config.weight * sums
-    return metrics | _means("teacher_", totals, ratio) if metrics else {}
+    figures, weighted = {}, []
+    for name, found in sample.teachers.items():
+        ratios = found.spans.log_ratios(sample.current_logprobs, found.logprobs)
+        size = sum(len(turn.sampled) + (turn.finish == "eos") for turn in sample.transcript.turns)
+        own = {
+            ratio: Ratio(float(ratios.sum()), len(ratios)),
+            "logprob": Ratio(float(found.logprobs.sum()), max(size, 1)),
+        }
+        weight = teachers[name].weight
+        figures |= {f"teacher/{name}/{key}": part for key, part in own.items()}
+        weighted.append({key: Ratio(weight * t, weight * n) for key, (t, n) in own.items()})
+    return figures | {f"teacher_{k}": Ratio.pooled(own) for k, own in by_figure(weighted).items()}
 
 
-def _sums(sample: Trajectory, found: ReferenceLogprobs) -> tuple[float, float, float, float]:
-    """(log-ratio, actions, the teacher's log-prob, bytes). An end of text counts as a byte."""
-    ratios = found.spans.log_ratios(sample.current_logprobs, found.logprobs)
-    size = sum(len(turn.sampled) + (turn.finish == "eos") for turn in sample.transcript.turns)
-    return float(ratios.sum()), len(ratios), float(found.logprobs.sum()), max(size, 1)
+def by_figure(samples: Iterable[Mapping[str, Ratio]]) -> dict[str, list[Ratio]]:
+    parts = defaultdict(list)
+    for sample in samples:
+        for name, part in sample.items():
+            parts[name].append(part)
+    return parts
 
 
-def _means(prefix: str, sums: NDArray[np.float64], ratio: str) -> dict[str, float]:
-    log_ratio, actions, logprob, size = map(float, sums)
-    return {prefix + ratio: log_ratio / actions, f"{prefix}logprob": logprob / size}
+def samples_taught(batch: Sequence[Trajectory]) -> dict[str, int]:
+    return dict(Counter(f"teacher/{name}/samples" for each in batch for name in each.teachers))

@@ -22,7 +22,7 @@ from actors.types.transcript import Row
 from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.check.algorithm import check_algorithm
 from orchestrator.check.episodes import check_environment, longest_episode
-from orchestrator.check.preflight import USUAL_PROMPT_LIMIT, Preflight
+from orchestrator.check.preflight import HAS_CRITIC, USUAL_PROMPT_LIMIT, Preflight
 from orchestrator.check.prompts import check_prompts, check_template_args
 from orchestrator.check.teachers import check_teachers
 from orchestrator.cluster.connect import embeds
@@ -31,7 +31,7 @@ from orchestrator.data import Examples, Prompting, load_prompts
 
 
 def check_ppo(preflight: Preflight, config: TrainConfig) -> None:
-    preflight.identity["the use of a critic (algorithm.advantage)"] = config.algorithm.needs_critic
+    preflight.identity[HAS_CRITIC] = config.algorithm.needs_critic
     codecs = role_codecs(preflight, config)
     embedded = embeds(config.run.address) and not preflight.elsewhere
     may_have_vllm = not embedded or importlib.util.find_spec("vllm") is not None

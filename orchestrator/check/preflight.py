@@ -19,6 +19,9 @@ from orchestrator.data import Examples
 
 USUAL_PROMPT_LIMIT = 8192  # An engine reserves memory by the limit, so it should not be vast.
 
+HAS_CRITIC = "the use of a critic (algorithm.advantage)"
+"""Its key in the identity that checkpoints hold."""
+
 
 @dataclass
 class RolePreflight:
@@ -95,6 +98,8 @@ class Preflight:
         except InputError as error:
             raise InputError(f"{role}: {error}") from None
         self.roles[role] = RolePreflight(config, vocabulary)
+        if role.startswith("teachers."):  # No stored state depends on one, so a resume may swap it.
+            return vocabulary
         prefix = "" if role == "model" else f"{role}."
         self.identity[f"{prefix}model"] = model_identity(source)
         self.identity[f"{prefix}model's tokenizer"] = vocabulary.fingerprint
@@ -140,7 +145,6 @@ class Preflight:
 
     def compare(self, manifest: Mapping[str, Any]) -> None:
         """Add what stands against resuming from a checkpoint with this manifest."""
-        advice = "Put it back, or choose another run.dir."
         if manifest["stage"] != self.stage:
             self.add_problems(
                 f"run.dir: it holds a `parley {manifest['stage']}` run. Choose another."
@@ -148,12 +152,21 @@ class Preflight:
             return
         for key, before in manifest["identity"].items():
             if (now := self.identity.get(key, before)) != before:
-                self.add_problems(
-                    f"{key}: the run began with {before}, and now has {now}. {advice}"
-                )
+                self.add_problems(f"{self._change(key, before, now)}, or choose another run.dir.")
         assert self.train is not None
         if manifest["data"] != self.train.digest():
             self.warnings.append(
                 f"data.train has changed since step {manifest['step']}. "
                 "The run goes on from that step's position in the new data."
             )
+
+    def _change(self, key: str, before: object, now: object) -> str:
+        """What differs, and how to undo it."""
+        if key != HAS_CRITIC:
+            return f"{key}: the run began with {before}, and now has {now}. Put it back"
+        found = f"algorithm.advantage: the run began {'with' if before else 'without'} a critic"
+        if before:
+            return f"{found}, and now has none. Put the estimator back"
+        hint = " (reinforce++, by default, with teachers alone)"
+        taught = isinstance(self.config, TrainConfig) and self.config.teachers
+        return f"{found}, and now has one. Set it to the run's estimator{hint if taught else ''}"

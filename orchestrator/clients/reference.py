@@ -1,6 +1,6 @@
 """The reference's client: of workers of its own, or of the policy's with the adapters off."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from actors.config import PolicyConfig, ReferenceConfig
@@ -9,6 +9,7 @@ from actors.teachers.config import ServedTeacherConfig, TeacherConfig
 from actors.types.trajectory import Dropped, Key, ReferenceLogprobs, Trajectory
 from orchestrator.clients.policy import PolicyClient
 from orchestrator.clients.queue import RoleQueue, by_key
+from orchestrator.clients.silence import Silence
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.worker import Worker, WorkerLost
 from orchestrator.data.briefing import Briefing
@@ -32,6 +33,7 @@ class ReferenceClient(RoleQueue["Reference | ServedTeacher", Trajectory, Found])
         policy: PolicyConfig,
         policy_fingerprint: str,
         temperature: float,
+        warn: Callable[[str], None],
     ) -> None:
         charged = policy if config.charge_odd_splits else None
 
@@ -48,8 +50,14 @@ class ReferenceClient(RoleQueue["Reference | ServedTeacher", Trajectory, Found])
         group = fleet.add_replicas(role, config, build)
         super().__init__(group, "reference_logprobs", group.repair)
         self._only_waits = isinstance(config, ServedTeacherConfig)
+        self._silence = Silence(role, warn) if self._only_waits else None
         template = config.prompt_template if isinstance(config, TeacherConfig) else None
         self._briefing = Briefing(role, template) if template else None
+
+    def clear(self) -> None:
+        super().clear()
+        if self._silence:
+            self._silence.forget()
 
     async def _call(
         self, replica: Worker["Reference | ServedTeacher"], items: Sequence[Trajectory]
@@ -57,9 +65,13 @@ class ReferenceClient(RoleQueue["Reference | ServedTeacher", Trajectory, Found])
         transcripts = [each.transcript for each in items]
         if self._briefing:
             transcripts = list(map(self._briefing.transcript, transcripts))
+        if self._silence:
+            self._silence.sent(each.key for each in items)
         found = await replica.call(
             lambda reference: reference.logprobs(transcripts), concurrent=self._only_waits
         )
+        if self._silence:
+            self._silence.answered(each.key for each in items)
         return by_key(items, found)
 
 

@@ -1,6 +1,5 @@
 """A rewarder's client."""
 
-import asyncio
 import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
@@ -13,10 +12,10 @@ from actors.rewards.kinds.rule import RuleConfig, RuleRewarder
 from actors.rewards.streaming import StreamingRewarder
 from actors.types.trajectory import Key, Trajectory
 from orchestrator.clients.queue import Entry, RoleQueue, by_key
+from orchestrator.clients.silence import Silence
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.worker import Worker
 
-SLOW_CALL = 15.0  # Seconds
 _RETURNED = Score(error="not begun")
 
 
@@ -46,7 +45,7 @@ class RewarderClient(RoleQueue[Rewarder, Trajectory, Score]):
         self._epoch = 0
         self._has_room = True
         """The replica that answered last."""
-        self._silence = _Silence(group.name, warn) if isinstance(config, EndpointConfig) else None
+        self._silence = Silence(group.name, warn) if isinstance(config, EndpointConfig) else None
 
     def clear(self) -> None:
         super().clear()
@@ -96,38 +95,3 @@ class RewarderClient(RoleQueue[Rewarder, Trajectory, Score]):
             self._requeue([entry])
         else:
             super()._deliver(entry, result)
-
-
-class _Silence:
-    """Warns when no score comes. A worker waits out an outage, so the user would see nothing."""
-
-    def __init__(self, name: str, warn: Callable[[str], None]) -> None:
-        self._name, self._warn = name, warn
-        self._usual = SLOW_CALL
-        """Seconds after which silence suggests that the server is down."""
-        self._sent: dict[Key, float] = {}
-        self._timer: asyncio.TimerHandle | None = None
-
-    def sent(self, keys: Iterable[Key]) -> None:
-        loop, name = asyncio.get_running_loop(), self._name
-        self._sent |= dict.fromkeys(keys, loop.time())
-        self._timer = self._timer or loop.call_later(
-            self._usual,
-            self._warn,
-            f"{name} has waited {self._usual:.0f} s for its server. If that is down, the logs say "
-            f"so, and the run waits for up to {name}.wait_for_server.",
-        )
-
-    def answered(self, keys: Iterable[Key]) -> None:
-        if sent := [self._sent.pop(key) for key in keys]:
-            self._usual = max(SLOW_CALL, 3 * (asyncio.get_running_loop().time() - min(sent)))
-            self._stop()
-
-    def forget(self) -> None:
-        self._sent.clear()
-        self._stop()
-
-    def _stop(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None

@@ -148,7 +148,7 @@ class TrainConfig(JobConfig, RewardsConfig):
 
     @staticmethod
     def with_implied(settings: Any) -> Any:
-        """With teachers alone, no critic and no reference start, unless the settings have one."""
+        """With teachers alone, no reference starts unless asked for. A critic is then refused."""
 
         def given(key: str) -> dict[str, Any]:
             section = settings.get(key) if isinstance(settings, dict) else None
@@ -218,6 +218,14 @@ class TrainConfig(JobConfig, RewardsConfig):
         for name in self.teachers:
             if not name.replace("-", "_").isidentifier():
                 yield f"teachers.{name}: a name has letters, digits, - and _"
+        if self.teachers and algorithm.needs_critic and not self.has_reward:
+            causes = "`advantage: gae` and any `critic` section"
+            key = "use_critic" if algorithm.use_critic else "advantage"
+            yield (
+                f"algorithm.{key}: with teachers and no reward, a critic has nothing to predict, "
+                "and the policy would train on its noise. "
+                f"Remove {'it' if algorithm.use_critic else causes}, or add a reward"
+            )
         if self.teachers and algorithm.drop_ties:
             yield "algorithm.drop_ties: a group that ties still learns from teachers. Remove it"
         if algorithm.compares_samples and data.samples_per_prompt < 2:

@@ -11,7 +11,7 @@ from pydantic import Field, PydanticSchemaGenerationError, TypeAdapter, Validati
 from actors.errors import InputError
 from actors.rewards import RewarderConfig, rewarder_class
 from actors.settings import REQUIRED, Section
-from actors.teachers.config import TeacherConfig, teacher_class
+from actors.teachers.config import LocalTeacherConfig, TeacherConfig, teacher_class, without_server
 from orchestrator.config.scalars import options
 from orchestrator.config.schema import TrainConfig
 
@@ -91,7 +91,7 @@ class _Builder:
         if hint is RewarderConfig:
             return self._rewarder(given, key)
         if hint is TeacherConfig:
-            return self.section(teacher_class(given), given, f"{key}.")
+            return self._teacher(given, key)
         if nested := section_class(hint):
             return self.section(nested, given, f"{key}.")
         if origin is dict and isinstance(given, dict | None):
@@ -125,6 +125,13 @@ class _Builder:
         except InputError as error:
             self._note(f"{key}.kind", str(error))
             return None
+
+    def _teacher(self, settings: Any, key: str) -> Section | None:
+        schema = teacher_class(settings)
+        if schema is LocalTeacherConfig and isinstance(settings, dict):
+            settings, problems = without_server(settings)
+            self.problems += [f"{key}.{problem}" for problem in problems]
+        return self.section(schema, settings, f"{key}.")
 
     def _suggestion(self, key: str, here: Collection[str], prefix: str) -> str:
         if "." in key:

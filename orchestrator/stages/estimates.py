@@ -11,6 +11,7 @@ from actors.rewards.columns import column
 from actors.types.score import as_number
 from actors.types.trajectory import Trajectory
 from actors.types.transcript import Row
+from orchestrator.algorithm.teachers import Ratio, by_figure
 from orchestrator.stages.passing import pass_at, reported_ks
 from orchestrator.telemetry.eval_figures import stderr_key
 from orchestrator.telemetry.text import logs_of
@@ -22,6 +23,8 @@ class Outcome(NamedTuple):
     sample: Trajectory
     reward: float | None
     passed: bool | None
+    distances: Mapping[str, Ratio] = {}
+    """To its teachers."""
 
 
 Clusters = list[list[float]]
@@ -31,6 +34,7 @@ Clusters = list[list[float]]
 def estimates(groups: Sequence[Sequence[Outcome]], group_by: str | None) -> dict[str, float]:
     """Each group is one prompt's samples."""
     metrics = _summarized("eval/", _overall(groups) | _by_rewarder(groups))
+    metrics |= _to_teachers("eval/", groups, "teacher")
     if group_by:
         by_value = defaultdict(list)
         for group in groups:
@@ -38,6 +42,7 @@ def estimates(groups: Sequence[Sequence[Outcome]], group_by: str | None) -> dict
         for value, own in sorted(by_value.items()):
             metrics[f"eval/by/{value}/prompts"] = len(own)
             metrics |= _summarized(f"eval/by/{value}/", _overall(own))
+            metrics |= _to_teachers(f"eval/by/{value}/", own, "teacher_")
     return metrics
 
 
@@ -49,12 +54,28 @@ def value_of(row: Row, key: str) -> str:
 
 def standard_error(clusters: Clusters) -> float | None:
     """Of the mean of all numbers. A prompt's samples are alike, so only prompts are independent."""
-    if (count := len(clusters)) < 2:
+    return _error_of_pooled([Ratio(sum(cluster), len(cluster)) for cluster in clusters])
+
+
+def _error_of_pooled(prompts: Sequence[Ratio]) -> float | None:
+    if (count := len(prompts)) < 2:
         return None
-    size = sum(map(len, clusters))
-    mean = sum(map(sum, clusters)) / size
-    spread = math.hypot(*(sum(cluster) - mean * len(cluster) for cluster in clusters))
-    return spread * math.sqrt(count / (count - 1)) / size
+    whole = Ratio.pooled(prompts)
+    spread = math.hypot(*(total - whole.mean * size for total, size in prompts))
+    return spread * math.sqrt(count / (count - 1)) / whole.size
+
+
+def _to_teachers(prefix: str, groups: Sequence[Sequence[Outcome]], start: str) -> dict[str, float]:
+    """The figures whose names begin with `start`. They are means over actions or bytes."""
+    by_prompt = (by_figure(each.distances for each in group) for group in groups)
+    pooled = ({name: Ratio.pooled(own) for name, own in prompt.items()} for prompt in by_prompt)
+    metrics = {}
+    for name, prompts in by_figure(pooled).items():
+        if name.startswith(start):
+            metrics[prefix + name] = Ratio.pooled(prompts).mean
+            if (error := _error_of_pooled(prompts)) is not None:
+                metrics[stderr_key(prefix + name)] = error
+    return metrics
 
 
 def _overall(groups: Sequence[Sequence[Outcome]]) -> dict[str, Clusters]:

@@ -25,6 +25,16 @@ from orchestrator.stages.passing import pass_scores, passed
 from orchestrator.telemetry.text import logs_of, reason_of
 
 _SCORING = ("kind", "clip", "where", "args")
+_TEACHING = (
+    "model",  # The whole path, since the folders that runs export all have one name.
+    "served_model",
+    "revision",
+    "weight",
+    "where",
+    "prompt_template",
+    "template_args",
+    "charge_odd_splits",
+)
 _FILES = ("function", "model")
 
 
@@ -49,18 +59,23 @@ def evaluation(
 ) -> Evaluation:
     """Of a PPO run, from its held-out samples, which come prompt by prompt."""
     least, group_by = pass_scores(config), config.eval.group_by
+    # The mean log-ratio estimates the KL only over responses that are drawn as in training.
+    name = "kl" if _sampling(config) == _in_training(config) else "log_ratio"
     outcomes = [
-        Outcome(each, total if config.has_reward else None, passed(each.scores, least))
+        Outcome(
+            each,
+            total if config.has_reward else None,
+            passed(each.scores, least),
+            {} if each.dropped else teachers.distances_of(each, config.teachers, name),
+        )
         for each, total in zip(batch, rewards.total, strict=True)
     ]
     groups = [list(group) for _, group in groupby(outcomes, lambda each: each.sample.key.group)]
     kept = [each for each in batch if not each.dropped]
     metrics = estimates(groups, group_by) | {"eval/dropped": len(batch) - len(kept)}
-    # The mean log-ratio estimates the KL only over responses that are drawn as in training.
-    name = "kl" if _sampling(config) == _in_training(config) else "log_ratio"
     if config.algorithm.kl_coef and kept:
         metrics[f"eval/{name}"] = mean_kl(kept, [each.logprobs for each in kept])
-    metrics |= {f"eval/{k}": v for k, v in teachers.distances(kept, config.teachers, name).items()}
+    metrics |= {f"eval/{key}": count for key, count in teachers.samples_taught(kept).items()}
     totals = [total for total in rewards.total if total is not None]
     return Evaluation(
         metrics,
@@ -122,7 +137,7 @@ def _settings(config: TrainConfig) -> tuple[object, ...]:
         optional["environment"] = code, environment.args, environment.max_turns
     if not config.has_reward:
         optional["teachers"] = [
-            (Path(each.model).name, each.weight, each.where, each.prompt_template)
+            [getattr(each, key, None) for key in _TEACHING]
             for _, each in sorted(config.teachers.items())
         ]
     return (

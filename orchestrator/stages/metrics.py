@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from actors.rewards.columns import response_parts
-from actors.types.trajectory import Trajectory
+from actors.types.trajectory import Trajectory, Unanswered
 from orchestrator.algorithm.returns import discounted, groups, tied
 from orchestrator.algorithm.rewards import Rewards
 from orchestrator.config.algorithm import AlgorithmConfig
@@ -41,7 +41,14 @@ def of_samples(
         role = key.split("/")[1]
         read = sum(len(t.logprobs) for t in batch if role in t.counts) or actions
         metrics[f"bridge/{role}/inflation"] = metrics.pop(key) / read
-    return dict(metrics)
+    return dict(metrics) | _teachers_failures(batch)
+
+
+def _teachers_failures(batch: Sequence[Trajectory]) -> dict[str, float]:
+    drops = (drop for each in batch for drop in each.dropped if isinstance(drop, Unanswered))
+    failed = [drop.by.removeprefix("teachers.") for drop in drops]
+    names = {*failed, *(name for each in batch for name in each.teachers)}
+    return {f"teacher/{name}/failures": failed.count(name) for name in sorted(names)}
 
 
 def _is_truncated(sample: Trajectory) -> bool:

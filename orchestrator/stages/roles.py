@@ -57,14 +57,14 @@ class Roles(NamedTuple):
             client = EnvironmentClient(fleet, environment, run.in_process, warn_once)
             episodes = Episodes(client, rollout, environment, environment.max_tokens or longest)
             rollout.follow(episodes)
-        of_policy = config.policy, fingerprint, sampling.temperature
+        common = config.policy, fingerprint, sampling.temperature, warn
         reference: ReferenceClient | SharedReferenceClient | None = None
         if "reference" in config.roles():
-            reference = ReferenceClient(fleet, "reference", config.reference, *of_policy)
+            reference = ReferenceClient(fleet, "reference", config.reference, *common)
         elif algorithm.kl_coef:
             reference = SharedReferenceClient(policy)
         teachers = {
-            name: Teacher(ReferenceClient(fleet, f"teachers.{name}", each, *of_policy), each.where)
+            name: Teacher(ReferenceClient(fleet, f"teachers.{name}", each, *common), each.where)
             for name, each in config.teachers.items()
         }
         rewarders = {

@@ -8,6 +8,7 @@ from rich.console import Console
 from orchestrator.telemetry import terminal
 
 _BY = "eval/by/"
+_OF_TEACHERS = ("teacher_kl", "teacher_log_ratio", "teacher_logprob")
 
 
 def stderr_key(key: str) -> str:
@@ -26,7 +27,9 @@ def by_value(keys: Iterable[str]) -> tuple[list[str], list[str]]:
     keys = list(keys)
     values = (key.removeprefix(_BY).rpartition("/")[0] for key in keys if key.startswith(_BY))
     passes = pass_names(keys)
-    return list(dict.fromkeys(values)), ["reward", *dict.fromkeys(passes[:1] + passes[-1:])]
+    taught = [name for name in _OF_TEACHERS if f"eval/{name}" in keys]
+    reward = ["reward"] if "eval/reward" in keys or not taught else []
+    return list(dict.fromkeys(values)), [*reward, *dict.fromkeys(passes[:1] + passes[-1:]), *taught]
 
 
 def headline(metrics: Mapping[str, float]) -> str:

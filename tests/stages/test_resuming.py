@@ -277,7 +277,7 @@ def test_a_wait_for_a_server_is_shown_and_does_not_hold_up_a_stop(tmp_path, monk
         return await genuine(client, replica, items)
 
     monkeypatch.setattr(RewarderClient, "_call", call)
-    monkeypatch.setattr("orchestrator.clients.rewarder.SLOW_CALL", 0.1)
+    monkeypatch.setattr("orchestrator.clients.silence.SLOW_CALL", 0.1)
     monkeypatch.setattr("orchestrator.run.signals.GRACE", 3)
     with RewardServer() as server:
         rewards = {"letters": None, "remote": {"kind": "http", "url": f"{server.url}/score"}}

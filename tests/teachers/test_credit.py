@@ -9,7 +9,10 @@ from actors.bridge import ReferenceCodec, Row, Spans
 from actors.config import TextConfig
 from actors.teachers.config import TeacherConfig
 from actors.types.trajectory import ReferenceLogprobs
-from orchestrator.algorithm.teachers import credit, distances, with_credit
+from orchestrator.algorithm.advantages import with_advantages
+from orchestrator.algorithm.teachers import Ratio, credit, distances, with_credit
+from orchestrator.config.algorithm import AlgorithmConfig
+from orchestrator.stages.estimates import Outcome, estimates
 from tests.bridge.episodes import chain, play
 from tests.tiny import tiny_model
 from tests.training.roles import policy_codec
@@ -103,3 +106,22 @@ def test_an_odd_split_in_a_later_turn_costs_more_than_the_usual_one_however_unli
 
     assert cost(["ab"], logprob=0) == 0
     assert cost(["a", "b"], logprob=-20) == 2
+
+
+@pytest.mark.parametrize("advantage", ["grpo", "rloo", "reinforce++"])
+def test_without_a_reward_an_estimator_adds_only_the_kl_penalty_at_its_own_weight(advantage):
+    batch = [trajectory(1, reference=[logprob]) for logprob in (-1, -3)]
+    apart = 2 if advantage == "rloo" else 1  # From the other sample, or from the mean.
+    for kl_coef in (0, 0.01):
+        config = AlgorithmConfig(advantage=advantage, kl_coef=kl_coef)
+        found = [each.advantages[0] for each in with_advantages(batch, kl_coef, config)]
+        assert found == pytest.approx([apart * kl_coef, -apart * kl_coef])
+
+
+def test_the_standard_error_of_a_distance_is_over_prompts_by_their_actions():
+    def prompt(*parts):
+        return [Outcome(trajectory(), None, None, {"teacher_kl": Ratio(*each)}) for each in parts]
+
+    found = estimates([prompt((1, 1), (5, 1)), prompt((2, 6))], None)
+    # The mean is 8 / 8. The prompts are 4 above and 4 below it, so sqrt(32 * 2 / 1) / 8.
+    assert (found["eval/teacher_kl"], found["eval/stderr/teacher_kl"]) == pytest.approx((1, 1))

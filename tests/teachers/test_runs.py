@@ -1,13 +1,16 @@
 """Teachers in whole runs."""
 
+import asyncio
 import json
 
 import pytest
+import yaml
 
 from actors.errors import InputError
 from benchmarks.teachers.toy import Toy
 from orchestrator.check import check
-from orchestrator.config.loader import plain
+from orchestrator.clients.silence import Silence
+from orchestrator.config.loader import load, plain
 from orchestrator.config.schema import TrainConfig
 from orchestrator.config.typed import build
 from orchestrator.telemetry.report import contents
@@ -42,6 +45,12 @@ def test_teachers_alone_start_no_critic_and_no_reference_unless_asked(changes, o
     [
         ({"teachers": {"big": None}}, "rewards: there is none"),
         ({"algorithm": {"drop_ties": True}}, "algorithm.drop_ties: a group that ties"),
+        ({"algorithm": {"advantage": "gae"}}, "algorithm.advantage: .* Remove `advantage: gae`"),
+        ({"critic": {"lr": 0.1}}, "no reward, a critic has nothing to predict.* `critic` section"),
+        ({"algorithm": {"advantage": "a.py:b", "use_critic": True}}, "use_critic: .* Remove it"),
+        ({"teachers": {"big": {"base_url": "http://127.0.0.1"}}}, "big.base_url: .* needs `url`"),
+        ({"teachers": {"big": {"api_key_env": "KEY"}}}, "big.api_key_env: .* needs `url`"),
+        ({"teachers": {"big": {"on_error": "drop"}}}, "big.on_error: .* needs `url`"),
         ({"teachers": {"big": {"weight": 0}}}, "teachers.big.weight: must be above 0"),
         ({"teachers": {"big": {"url": "localhost"}}}, "teachers.big.url: needs an address"),
         ({"teachers": {"big": {"url": "http://127.0.0.1", "on_error": 0}}}, "Use fail or drop"),
@@ -51,6 +60,13 @@ def test_teachers_alone_start_no_critic_and_no_reference_unless_asked(changes, o
 def test_settings_that_cannot_work_are_refused(changes, message):
     with pytest.raises(InputError, match=message):
         build(TrainConfig, merged(LEAST, changes))
+
+
+def test_one_override_makes_a_served_teacher_local(tmp_path):
+    served = {"teachers": {"big": {"url": "http://127.0.0.1/v1", "api_key_env": "KEY"}}}
+    (path := tmp_path / "run.yaml").write_text(yaml.safe_dump(merged(LEAST, served)))
+    local = load(TrainConfig, str(path), ["teachers.big.url=null"])
+    assert local.teachers == build(TrainConfig, LEAST).teachers
 
 
 def taught(folder, teachers, alone=True, **changes):
@@ -88,7 +104,8 @@ def test_a_served_teacher_trains_as_a_local_one_and_the_nearest_step_is_the_best
 
     def run(name, teacher):
         data = {"eval": str(tmp_path / name / "prompts.jsonl")}
-        return InProcess(taught(tmp_path / name, {"t": teacher}, data=data, eval={"every": 1}))
+        by_task = {"every": 1, "group_by": "task"}
+        return InProcess(taught(tmp_path / name, {"t": teacher}, data=data, eval=by_task))
 
     local = run("local", teacher).finish()
     with CompletionsServer(teacher["model"]) as server:
@@ -108,6 +125,50 @@ def test_a_served_teacher_trains_as_a_local_one_and_the_nearest_step_is_the_best
     assert again["eval/teacher/t/logprob"] == pytest.approx(evals[-1]["eval/teacher/t/logprob"])
     charts = contents.chart_sections(read_runs([local.dir]))
     assert "KL to t" in [chart.title for chart in charts["Learning"]]
+    assert sorted(chart.title for chart in charts["Held out, by value"]) == ["a", "b"]
+    low, high = sorted(again[f"eval/by/{task}/teacher_kl"] for task in "ab")
+    assert low < again["eval/teacher_kl"] < high
+    assert again["eval/stderr/teacher/t/kl"] == again["eval/stderr/teacher_kl"] > 0
+
+
+def test_a_servers_failures_and_waits_are_shown_and_a_resume_may_change_the_teacher(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("orchestrator.clients.silence.SLOW_CALL", 0)
+    folder, data = tiny_model("gpt_neox", "pieces"), {"eval": str(tmp_path / "prompts.jsonl")}
+    with CompletionsServer(folder, faults=[None] * 4 + [400]) as server:
+        teacher = {"model": folder, "url": f"{server.url}/v1", "on_error": "drop"}
+        run = InProcess(taught(tmp_path, {"t": teacher}, data=data, eval={"every": 1}))
+        assert "teachers.t has waited" in run.finish("run.steps=1").output
+        run.finish("run.steps=2", "teachers.t.served_model=other")
+    assert run.column("teacher/t/failures") == [1, 0]
+    assert "bridge/teachers.t/overflows" not in run.lines("metrics")[0]
+    manifest = json.loads((run.dir / "checkpoints/step-000002/manifest.json").read_text())
+    assert (manifest["best"]["earlier"], manifest["best"]["step"]) == ([1], 2)
+
+    def problems(**changes):
+        settings = taught(tmp_path, {"t": {"model": tiny_model()}}) | changes
+        preflight = check(build(TrainConfig, settings))
+        preflight.compare(manifest)
+        return preflight.problems
+
+    assert problems() == []
+    (refusal,) = problems(**RULE)
+    assert refusal.startswith("algorithm.advantage: the run began without a critic")
+    assert "reinforce++" in refusal
+
+
+def test_a_wait_is_shown_though_another_worker_has_answered(monkeypatch):
+    monkeypatch.setattr("orchestrator.clients.silence.SLOW_CALL", 0)
+
+    async def wait():
+        warned = asyncio.Future()
+        silence = Silence("teachers.t", warned.set_result)
+        silence.sent(["first", "second"])
+        silence.answered(["first"])
+        return await asyncio.wait_for(warned, 30)
+
+    assert "teachers.t.wait_for_server" in asyncio.run(wait())
 
 
 def test_rows_go_to_their_teachers_beside_rewards_a_critic_and_staleness(tmp_path):

@@ -1,5 +1,6 @@
 """A teacher behind a server gives what the same model gives in a worker."""
 
+import json
 from contextlib import closing
 
 import pytest
@@ -11,7 +12,7 @@ from actors.roles.reference import Reference
 from actors.roles.served_teacher import ServedTeacher
 from actors.teachers.config import LocalTeacherConfig, ServedTeacherConfig
 from orchestrator.data.briefing import Briefing
-from tests.bridge.episodes import chain, play
+from tests.bridge.episodes import Move, chain, play
 from tests.models.test_episodes import played
 from tests.teachers.completions import CompletionsServer
 from tests.tiny import tiny_model
@@ -76,6 +77,32 @@ def test_a_rejected_sample_is_dropped_or_ends_the_run_and_the_key_stays_secret(
     assert len(kept.logprobs) > 0
 
 
+@pytest.mark.parametrize("nothing", [-9999.0, -float("inf"), None])
+def test_a_token_without_probability_fails_its_sample_unless_it_is_in_the_prompt(
+    folder, sample, nothing
+):
+    def reply_with_nothing_at(place):
+        reply = server.answer("/v1/completions", server.requests[0].body)
+        (entry,) = reply["choices"][0]["prompt_logprobs"][place].values()
+        entry["logprob"] = nothing
+        return json.dumps(reply).encode()
+
+    with CompletionsServer(folder) as server:
+        (usual,) = ask(server, folder, [sample])
+    with CompletionsServer(folder, faults=map(reply_with_nothing_at, [1, -1, -1])) as faulty:
+        kept, dropped = ask(faulty, folder, [sample, sample], on_error="drop", concurrency=1)
+        with pytest.raises(RunError, match=rf"no probability.* set {ROLE}.on_error to drop$"):
+            ask(faulty, folder, [sample])
+    assert kept.logprobs == pytest.approx(usual.logprobs)
+    assert "no probability" in dropped.reason
+
+
+def test_a_404_names_its_two_usual_causes(folder, sample):
+    causes = rf"404.* ends in /v1.* as 'big', set {ROLE}.served_model"
+    with CompletionsServer(folder, faults=[404]) as server, pytest.raises(RunError, match=causes):
+        ask(server, folder, [sample], served_model="big")
+
+
 def test_a_server_without_prompt_log_probs_or_with_another_tokenizer_is_refused(folder, sample):
     plain = b'{"choices": [{"text": "a", "prompt_logprobs": null}]}'
     with CompletionsServer(folder, faults=[plain]) as server:
@@ -98,3 +125,23 @@ def test_a_teacher_of_either_vocabulary_reads_its_own_prompt_and_then_the_policy
     assert decode(tokens.ids[: tokens.prompt_length], skip_special_tokens=True) == "2+2? (4</s>)"
     assert decode(tokens.ids[tokens.reads + 1]) == "xy"
     assert "Again" in decode(tokens.ids)
+
+
+@pytest.mark.parametrize(
+    ("anew", "expected"),
+    [
+        (["2+2?", "Higher"], ["2+2? (4)", "Higher"]),
+        (["Recall", "2+2?", "Higher"], ["Recall", "2+2? (4)", "Higher"]),
+        (["2+2?", "2+2?"], ["2+2? (4)", "2+2?"]),
+        (["Higher"], ["Higher"]),
+    ],
+)
+def test_a_new_sequence_has_its_task_reworded_and_no_observation(anew, expected):
+    policy = policy_codec(tiny_model())
+    actions = policy.vocabulary.tokenizer.encode("x")
+    messages = [{"role": "user", "content": text} for text in anew]
+    moves = [Move(None, "2+2?", actions), Move(None, messages, actions)]
+    episode, _ = play(policy, moves, row=Row("2+2?", {"solution": "4"}))
+    first, second = Briefing(ROLE, "{{prompt}} ({{solution}})").transcript(episode).turns
+    assert first.prompt == "2+2? (4)"
+    assert [message["content"] for message in second.prompt] == expected

@@ -93,9 +93,10 @@ def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
         if name not in REWARD_SUMMARIES and "/" not in name
     ]
     failures = [
-        (f"reward/{name}", f"Failures: {name.removesuffix('/failures')}", "Each step")
-        for name in _names_under(runs, "reward/")
-        if name.endswith("/failures") and any(any(run.values(f"reward/{name}")) for run in runs)
+        (kind + name, f"Failures: {name.removesuffix('/failures')}", "Each step")
+        for kind in ("reward/", "teacher/")
+        for name in _names_under(runs, kind)
+        if name.endswith("/failures") and any(any(run.values(kind + name)) for run in runs)
     ]
     held_out_scores = [
         (f"eval/reward/{name}", f"Held-out: {name}", "Mean score, before its weight")
@@ -112,9 +113,10 @@ def chart_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
         *_logged(runs, "eval/reward/"),
         *_if_ever(runs, ("eval/dropped", "Held-out samples dropped", "Not in the means")),
     ]
+    column_values, figures = by_value(keys)
     values = [
-        (f"eval/by/{value}/reward", value, "Held-out reward")
-        for value in by_value(keys)[0][:_MOST_OF_A_KIND]
+        (f"eval/by/{value}/{figures[0]}", value, f"Held-out {figures[0]}")
+        for value in column_values[:_MOST_OF_A_KIND]
     ]
     ages = sorted(int(age) for age in _names_under(runs, "rollout/staleness/") if age.isdecimal())
     sampling = [

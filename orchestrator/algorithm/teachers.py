@@ -106,7 +106,7 @@ def distances_of(
 
     Then those of all teachers, by weight. `ratio` names the first. An end of text counts as a byte.
     """
-    figures, weighted = {}, []
+    figures, weighted = dict[str, Ratio](), []
     for name, found in sample.teachers.items():
         ratios = found.spans.log_ratios(sample.current_logprobs, found.logprobs)
         size = sum(len(turn.sampled) + (turn.finish == "eos") for turn in sample.transcript.turns)

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.scheduling.simulation import run_ahead
 from tests.stages.simulated_time import run
 
-STEPS, on_policy = 21, None
+STEPS, on_policy = 15, None
 for staleness in (0, 1, 2, 4):
     with tempfile.TemporaryDirectory() as scratch:
         began = time.process_time()

@@ -28,6 +28,7 @@ from orchestrator.telemetry.folder import RunFolder
 from orchestrator.telemetry.journal import Journal
 
 PROMPTS_AN_ENGINE, SAMPLES, MINIBATCHES = 8, 4, 4
+FILLING = 5
 
 
 class Simulated(NamedTuple):
@@ -101,16 +102,19 @@ async def simulate(
 
 
 async def run_ahead(folder: Path, engines: int, staleness: int, steps: int) -> RanAhead:
-    """On log-normal lengths. The first step, which fills the pipeline, is not timed."""
-    clock, results, ends = asyncio.get_running_loop().time, [], []
-    async with started(folder, engines, LOG_NORMAL, max_staleness=staleness) as (ppo, _, _):
+    """On log-normal lengths. The first steps, which fill the pipeline, are not timed.
+
+    No response is thrown away, so all that the engines write counts.
+    """
+    clock, results, marks = asyncio.get_running_loop().time, [], []
+    async with started(folder, engines, LOG_NORMAL, max_staleness=staleness) as (ppo, _, cluster):
         for step in range(1, steps + 1):
             results.append(await ppo.step(step))
-            ends.append(clock())
-    lengths = list(map(_lengths, results))
-    alone = sum(map(sum, lengths[1:])) / (engines * LOG_NORMAL.slots)
+            marks.append((clock(), sum(each.engine.written for each in cluster.stand_ins)))
+    (began, before), (ended, after) = marks[FILLING - 1], marks[-1]
+    share = (after - before) / (engines * LOG_NORMAL.slots * (ended - began))
     oldest = max(result.metrics["rollout/staleness"] for result in results)
-    return RanAhead(alone / (ends[-1] - ends[0]), lengths, int(oldest))
+    return RanAhead(share, list(map(_lengths, results)), int(oldest))
 
 
 def _lengths(result: StepResult) -> list[float]:

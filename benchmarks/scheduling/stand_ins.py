@@ -53,13 +53,21 @@ class Engine:
 
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        self._clock = 0.0
+        self._clock = self._ended = 0.0
         self._waiting: list[tuple[Key, Request]] = []
         self._running: list[tuple[float, float, int, Key, Request]] = []
         """Each with its end, its start and its first version."""
 
+    @property
+    def written(self) -> float:
+        """The seconds of all responses so far, ended or not."""
+        return self._ended + self._under_way()
+
+    def _under_way(self) -> float:
+        return sum(self._clock - each[1] for each in self._running)
+
     def reread(self) -> float:
-        return self._workload.rereading * sum(self._clock - each[1] for each in self._running)
+        return self._workload.rereading * self._under_way()
 
     def work(self, requests: Sequence[Request], version: int) -> tuple[list[Trajectory], float]:
         for request in requests:
@@ -74,7 +82,8 @@ class Engine:
             if not running or running[0][0] > limit:
                 self._clock = max(self._clock, limit) if running else self._clock
                 return ended, self._clock - began
-            self._clock, _, first, key, request = heapq.heappop(running)
+            self._clock, start, first, key, request = heapq.heappop(running)
+            self._ended += self._clock - start
             counts = {"policy": {"noncanonical": 0, "took": self._workload.seconds(request.seed)}}
             transcript = Transcript(request.row, b"a", action_ids=np.int32([0, 0]))
             ended.append(Trajectory(key, transcript, _TWO, np.int32([first, version]), counts))
@@ -90,7 +99,7 @@ class StandIn:
         self._name = name
         self._wakes = wakes
         self._scoring: dict[Key, float] = {}
-        self._engine = Engine(workload)
+        self.engine = Engine(workload)
 
     def exchange(self, epoch: int, samples: Batch, others_idle: bool) -> Exchange:
         now = asyncio.get_running_loop().time()
@@ -117,13 +126,13 @@ class StandIn:
         self.seconds = SYNC
 
     def receive(self, version: int, resume: bool) -> None:
-        self.seconds = SYNC + self._engine.reread()
+        self.seconds = SYNC + self.engine.reread()
 
     def precision(self) -> str:
         return "bf16"
 
     def generate(self, requests: Sequence[Request], version: int) -> list[Trajectory]:
-        ended, self.seconds = self._engine.work(requests, version)
+        ended, self.seconds = self.engine.work(requests, version)
         return ended
 
     def score(self, transcripts: Sequence[Transcript]) -> list[Score]:
@@ -176,6 +185,7 @@ class TimedCluster:
     def __init__(self, roles: Mapping[str, WorkersConfig], workload: Workload) -> None:
         self._workload = workload
         self.colocations = colocations(roles, cluster_has_gpus=True)
+        self.stand_ins: list[StandIn] = []
         self.wakes: list[str] = []
         """The roles that took over a shared GPU, in order."""
 
@@ -183,4 +193,5 @@ class TimedCluster:
         pass
 
     async def spawn(self, role: str, rank: int, timeout: float) -> TimedWorker:
-        return TimedWorker(role, rank, StandIn(role, self.wakes, self._workload))
+        self.stand_ins.append(StandIn(role, self.wakes, self._workload))
+        return TimedWorker(role, rank, self.stand_ins[-1])

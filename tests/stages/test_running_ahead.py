@@ -21,7 +21,7 @@ from tests.tiny import tiny_model
 
 
 def test_engines_stay_busy_and_the_same_responses_train_as_on_policy(tmp_path):
-    on_policy, ahead = (run(run_ahead(tmp_path, 8, staleness, steps=16)) for staleness in (0, 4))
+    on_policy, ahead = (run(run_ahead(tmp_path, 8, staleness, steps=12)) for staleness in (0, 4))
     assert on_policy.share < 0.5 < 0.9 < ahead.share
     assert 1 < ahead.oldest <= 4
     assert ahead.lengths == on_policy.lengths

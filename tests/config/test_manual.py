@@ -8,6 +8,8 @@ from orchestrator.config.manual import page
 from orchestrator.config.schema import STAGES, TrainConfig
 
 DOCS = Path(__file__).parents[2] / "docs"
+EVERY_SECTION = ["policy.lora.rank=1", "teachers.big.model=any"]
+EVERY_SECTION += ["environment.kind=gym", "environment.factory=any:Game"]
 
 
 def keys(settings, prefix=""):
@@ -30,14 +32,14 @@ def test_the_reference_equals_the_config_classes():
 
 def test_the_reference_has_a_row_for_every_setting():
     configs = [load(STAGES[name], name, ["lora.rank=1"]) for name in ("sft", "rm")]
-    configs.append(load(TrainConfig, "sentiment"))
+    configs.append(load(TrainConfig, "sentiment", EVERY_SECTION))
     settings = rewarder_settings().union(*(keys(plain(config)) for config in configs))
     rows = set(re.findall(r"(?m)^\| `(\w+)`", page()))
     assert {key.rpartition(".")[2] for key in settings} <= rows
 
 
 def test_the_migration_table_names_only_settings_that_exist():
-    known = {*keys(plain(load(TrainConfig, "sentiment", ["policy.lora.rank=1"])))}
+    known = {*keys(plain(load(TrainConfig, "sentiment", EVERY_SECTION)))}
     ours = re.findall(r"(?m)\|([^|]*)\|$", (DOCS / "migrating.md").read_text(encoding="utf-8"))
     named = set(re.findall(r"`(\w+\.[\w.]+)`", " ".join(ours)))
     assert len(named) > 40

@@ -137,7 +137,8 @@ def test_whenever_episodes_are_abandoned_each_is_closed_and_gives_up_its_place(t
         await asyncio.gather(*(table.play(Script(f"meet {gate} 8", "win")) for _ in range(8)))
 
     run(tmp_path, test, **OBEDIENT, concurrency=8)
-    assert notes(log).count("close") == notes(log).count("reset") > 0
+    # One that is abandoned in the middle of `reset` is closed without having noted that.
+    assert notes(log).count("close") >= notes(log).count("reset") > 0
 
 
 def test_blocking_steps_run_at_once_and_the_global_generators_are_each_episodes_own(tmp_path):

@@ -165,7 +165,11 @@ def test_the_loss_of_any_worker_changes_nothing(
     sabotage(monkeypatch, *call, ConnectionError())
     run = Fragile(tmp_path, staleness).finish("checkpoint.every=2")
     assert {(event["kind"], event["role"]) for event in run.lines("events")} == {("recovery", role)}
-    assert_same(run, expected)
+    if staleness and role == "rollout":  # Its replacement may get newer weights than it had.
+        assert [event["steps_lost"] for event in run.lines("events")] == [0]
+        assert [each[:2] for each in run.responses()] == [each[:2] for each in expected.responses()]
+    else:
+        assert_same(run, expected)
 
 
 def test_a_background_save_that_fails_is_reported_and_not_counted(tmp_path, monkeypatch):

@@ -100,7 +100,15 @@ def drive(play, kind, **settings):
     def add_replicas(name, config, build):
         workers.extend(ThreadWorker(build(config, None)) for _ in range(config.workers))
         turn = lambda activity: contextlib.nullcontext()  # noqa: E731
-        return SimpleNamespace(name=name, config=config, workers=workers, repair=repair, turn=turn)
+        return SimpleNamespace(
+            name=name,
+            config=config,
+            workers=workers,
+            repair=repair,
+            turn=turn,
+            offloads=False,
+            whole=True,
+        )
 
     async def main():
         client = RewarderClient(

@@ -1,5 +1,6 @@
 """How rewarders read a row: nested columns, its label, and its prompt as one string."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping
 from itertools import dropwhile
 from typing import Any
@@ -18,6 +19,11 @@ def column(row: Row, key: str) -> Any:
     for part in key.split("."):
         value = value.get(part) if isinstance(value, Mapping) else None
     return value
+
+
+def value_text(value: Any) -> str:
+    """Values are compared and named as text: a CSV file's 1 is "1", and a config's is not."""
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def label(row: Row, key: str, default: Any = None) -> Any:

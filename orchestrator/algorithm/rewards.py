@@ -1,6 +1,5 @@
 """Turns every rewarder's scores into one reward for each sample."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 
 from actors.errors import RunError
 from actors.rewards import Fallback, RewarderConfig, Score
-from actors.rewards.columns import column
+from actors.rewards.columns import column, value_text
 from actors.rewards.rewarder import scoring_error
 from actors.types.trajectory import Dropped, Trajectory
 from actors.types.transcript import Row, Transcript
@@ -184,14 +183,10 @@ def _penalized(
 
 def matches(where: Mapping[str, Any], row: Row) -> bool:
     return all(
-        _text(column(row, key)) in map(_text, wanted if isinstance(wanted, list) else [wanted])
+        value_text(column(row, key))
+        in map(value_text, wanted if isinstance(wanted, list) else [wanted])
         for key, wanted in where.items()
     )
-
-
-def _text(value: Any) -> str:
-    """Filters compare text, because a CSV file's 1 is "1" and a config's is not."""
-    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def _checked(name: str, scores: Sequence[Score], count: int) -> list[Score]:

@@ -1,13 +1,12 @@
 """The figures of an evaluation, each a mean with its standard error."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from actors.rewards.columns import column
+from actors.rewards.columns import column, value_text
 from actors.types.score import as_number
 from actors.types.trajectory import Trajectory
 from actors.types.transcript import Row
@@ -48,8 +47,7 @@ def estimates(groups: Sequence[Sequence[Outcome]], group_by: str | None) -> dict
 
 def value_of(row: Row, key: str) -> str:
     """As text, since it names metrics."""
-    value = column(row, key)
-    return value if isinstance(value, str) else json.dumps(value, default=str)
+    return value_text(column(row, key))
 
 
 def standard_error(clusters: Clusters) -> float | None:

@@ -10,7 +10,7 @@ from actors.environments.config import EnvironmentConfig
 from actors.environments.failures import Failure
 from actors.environments.processes import frames, parent
 from actors.environments.users.code import Code
-from actors.rewards.rules.process import GUARD, LOAD_SECONDS
+from actors.rewards.rules.process import GUARD, LOAD_SECONDS, how_it_ended
 
 _PARENT = (
     "import sys; descriptor, *sys.path = sys.argv[1:]; del sys.argv[1:];"
@@ -70,7 +70,7 @@ class Launcher:
             return f"importing it took over {LOAD_SECONDS:g} s"
         except (EOFError, ConnectionError):
             self._parent.kill()
-            return f"its process {parent.how_it_ended(self._parent.wait())}"
+            return f"its process {how_it_ended(self._parent.wait())}"
         return problem
 
 

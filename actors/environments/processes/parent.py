@@ -10,6 +10,7 @@ from contextlib import suppress
 from actors.environments.processes import child, frames
 from actors.environments.users.code import Code
 from actors.rewards.rules.calls import describe
+from actors.rewards.rules.process import how_it_ended
 
 CLOSING = 8.0
 """Seconds in which an interrupted child has to close its environment."""
@@ -103,9 +104,3 @@ def kill_group(leader: int) -> None:
     """End a process and everything that it started."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
-
-
-def how_it_ended(status: int) -> str:
-    if status < 0:
-        return f"died of signal {-status} ({signal.strsignal(-status)})"
-    return f"exited with status {status}"

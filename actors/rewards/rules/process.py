@@ -167,10 +167,14 @@ class RuleProcess:
             status = self._child.wait(5)
         except subprocess.TimeoutExpired:
             return "the rule closed the connection to its worker"
-        if status < 0:
-            return f"the rule's process died of signal {-status} ({signal.strsignal(-status)})"
-        return f"the rule's process exited with status {status}"
+        return f"the rule's process {how_it_ended(status)}"
 
 
 def overran(seconds: float) -> str:
     return f"the rule was stopped at its deadline of {seconds:g} s"
+
+
+def how_it_ended(status: int) -> str:
+    if status < 0:
+        return f"died of signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

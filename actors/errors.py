@@ -18,5 +18,9 @@ class InputError(ParleyError):
         return cls("\n- ".join([f"{len(problems)} problems:", *problems]))
 
 
+class Damaged(InputError):
+    """A checkpoint's files are not what was written."""
+
+
 class RunError(ParleyError):
     """Something failed while running. Exit status 1."""

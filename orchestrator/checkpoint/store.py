@@ -10,13 +10,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from actors.checksums import file_checksum
-from actors.errors import InputError
+from actors.errors import Damaged, InputError
 
 FORMAT = 1
-
-
-class Damaged(InputError):
-    """A checkpoint's files are not what was written."""
 
 
 @dataclass(frozen=True)

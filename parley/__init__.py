@@ -6,6 +6,7 @@ from actors.training.loss_input import LossInput
 from actors.types.transcript import Row, Transcript
 from orchestrator.algorithm.advantages.own import AdvantageInput
 from orchestrator.jobs import Client, RoleStatus, Status, Submission
+from orchestrator.python import RunResult, rm, sft, train
 
 __all__ = [
     "AdvantageInput",
@@ -18,8 +19,12 @@ __all__ = [
     "RoleStatus",
     "Row",
     "RunError",
+    "RunResult",
     "Score",
     "Status",
     "Submission",
     "Transcript",
+    "rm",
+    "sft",
+    "train",
 ]

@@ -17,7 +17,7 @@ app = typer.Typer(
 app.add_typer(local.app)
 app.add_typer(jobs.app)
 
-_QUIET = {
+QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -29,7 +29,7 @@ _QUIET = {
 def main() -> None:
     from orchestrator.telemetry import terminal
 
-    os.environ.update(_QUIET | dict(os.environ))
+    os.environ.update(QUIET | dict(os.environ))
     try:
         app(prog_name="parley")
     except (ParleyError, OSError) as error:

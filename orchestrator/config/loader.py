@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
@@ -28,6 +28,8 @@ from orchestrator.config.schema import (
 from orchestrator.config.typed import build, section_class
 
 S = TypeVar("S", bound=Section)
+Override = str | tuple[str, Any]
+"""`dotted.key=value`, or from Python that key and its value."""
 
 _NO_REFERENCE = (GrammarParseError, InterpolationKeyError)
 _PACKAGE = Path(__file__).parents[1]
@@ -35,9 +37,9 @@ _PACKAGE = Path(__file__).parents[1]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
 
 
-def load(schema: type[S], source: str, overrides: Sequence[str] = ()) -> S:
-    """`source` is a YAML file or a recipe's name. An override is `dotted.key=value`."""
-    path = find(source)
+def load(schema: type[S], source: str | Mapping[str, Any], overrides: Sequence[Override] = ()) -> S:
+    """`source` is a YAML file, a recipe's name, or the settings themselves."""
+    path = find(source) if isinstance(source, str) else source
     if schema in (RewardsConfig, ScoreConfig):
         settings = _part_of(TrainConfig, schema, read(TrainConfig, path, overrides))
     else:
@@ -45,7 +47,7 @@ def load(schema: type[S], source: str, overrides: Sequence[str] = ()) -> S:
     _require_stage(schema, settings)
     config = build(schema, settings)
 
-    folders = [Path(), path.parent]
+    folders = [Path(), path.parent] if isinstance(path, Path) else [Path()]
 
     def absolute(name: str) -> str:
         found = locate(name, folders)
@@ -95,23 +97,30 @@ def find(source: str) -> Path:
     raise InputError(f"{source!r} is neither a file nor a recipe. {hint}")
 
 
-def read(schema: type[Section], path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def read(
+    schema: type[Section], path: Path | Mapping[str, Any], overrides: Sequence[Override] = ()
+) -> dict[str, Any]:
     """The file's settings with the overrides applied, and interpolations resolved."""
-    where = str(path)
+    where = origin = str(path) if isinstance(path, Path) else "the config"
     try:
-        with path.open("rb") as file:  # YAML finds the encoding by itself.
-            written = scalars.parse(file) or {}
+        written: Any = path
+        if isinstance(path, Path):
+            with path.open("rb") as file:  # YAML finds the encoding by itself.
+                written = scalars.parse(file) or {}
         if not isinstance(written, dict):
             found = "a list" if isinstance(written, list) else "text"
             raise InputError(f"{path}: needs sections such as `run:` at its top, not {found}")
         merged = OmegaConf.create(written, flags={"allow_objects": True})
-        for where in overrides:
-            key, *text = re.split(r"(?<!\\)=", where, maxsplit=1)
+        for override in overrides:
+            if isinstance(override, tuple):
+                OmegaConf.update(merged, where := override[0], override[1])
+                continue
+            key, *text = re.split(r"(?<!\\)=", where := override, maxsplit=1)
             if not key or not text:
                 raise InputError(f"{where!r} is no override. Write key=value, as in run.steps=10")
             value = scalars.parse_override(key, text[0], schema, OmegaConf.to_container(merged))
             OmegaConf.update(merged, key, value)
-        where = str(path)
+        where = origin
         merged = OmegaConf.create(scalars.settle(schema, OmegaConf.to_container(merged)))
         settings: dict[str, Any] = mark(
             OmegaConf.to_container(merged, resolve=True), OmegaConf.to_container(merged)
@@ -121,7 +130,7 @@ def read(schema: type[Section], path: Path, overrides: Sequence[str] = ()) -> di
         hint = r". For a plain ${, write \${" if isinstance(error, _NO_REFERENCE) else ""
         raise InputError(f"{error.full_key or where}: {reason}{hint}") from None
     except yaml.MarkedYAMLError as error:
-        in_file = where == str(path)
+        in_file = where == origin
         line = f" line {error.problem_mark.line + 1}" if in_file and error.problem_mark else ""
         fix = "Indent with spaces, and quote" if in_file else "Quote, inside the shell's quotes,"
         raise InputError(

@@ -1,7 +1,7 @@
 """All the groups of a run."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -32,15 +32,21 @@ class Fleet:
         self._initial_sizes = sizes
         self._devices: dict[str, DeviceLock] = {}
 
-    def add_trainer(self, name: str, config: WorkersConfig, build: Build[R]) -> TrainerGroup[R]:
+    def add_trainer(
+        self, name: str, config: WorkersConfig, build: Build[R], imports: Sequence[str] = ()
+    ) -> TrainerGroup[R]:
         config = replace(config, workers=self._initial_sizes[name])
-        self.trainers[name] = TrainerGroup(name, config, build, self._site, self._device(name))
-        return self.trainers[name]
+        group = TrainerGroup(name, config, build, imports, self._site, self._device(name))
+        self.trainers[name] = group
+        return group
 
-    def add_replicas(self, name: str, config: WorkersConfig, build: Build[R]) -> ReplicaGroup[R]:
+    def add_replicas(
+        self, name: str, config: WorkersConfig, build: Build[R], imports: Sequence[str] = ()
+    ) -> ReplicaGroup[R]:
         config = replace(config, workers=self._initial_sizes[name])
-        self.replicas[name] = ReplicaGroup(name, config, build, self._site, self._device(name))
-        return self.replicas[name]
+        group = ReplicaGroup(name, config, build, imports, self._site, self._device(name))
+        self.replicas[name] = group
+        return group
 
     def _device(self, role: str) -> DeviceLock:
         colocation = colocation_of(role, self.cluster.colocations)
@@ -70,7 +76,10 @@ class Fleet:
         return self.sizes | dict(wanted)
 
     async def start(self) -> None:
+        """All processes start side by side. Only loading a model may have to wait."""
         await self.cluster.reserve(self.sizes)
+        for group in self.groups.values():
+            group.prestart()
         last = list(filter(self._needs_quiet, self.groups.values()))
         try:
             await together(group.start() for group in self.groups.values() if group not in last)

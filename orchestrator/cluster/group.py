@@ -15,6 +15,7 @@ from actors.rendezvous import World
 from actors.work import Work
 from orchestrator.cluster import out_of_memory
 from orchestrator.cluster.device_lock import DeviceLock
+from orchestrator.cluster.standby import Standby
 from orchestrator.cluster.tasks import together
 from orchestrator.cluster.worker import Cluster, Process, Worker, WorkerLost
 from orchestrator.plan.placement import colocation_of
@@ -53,17 +54,27 @@ class Site:
     mark: tuple[Path, str]
     """A file in the run folder, and its content."""
     max_retries: int
+    warm_spares: bool = False
 
 
 class WorkerGroup(Generic[R]):
     def __init__(
-        self, name: str, config: WorkersConfig, build: Build[R], site: Site, device: DeviceLock
+        self,
+        name: str,
+        config: WorkersConfig,
+        build: Build[R],
+        imports: Sequence[str],
+        site: Site,
+        device: DeviceLock,
     ) -> None:
+        """A process imports the modules `imports` before it waits for its turn to load."""
         self.name = name
         self.config = config
         self.size = config.workers
         self.workers: list[Worker[R]] = []
         self._build = build
+        self._imports = imports
+        self._standby = Standby(self._launch)
         self._site = site
         self._device = device
         self.offloads = device.offloads
@@ -79,6 +90,10 @@ class WorkerGroup(Generic[R]):
     @property
     def losses(self) -> list[WorkerLost]:
         return [worker.loss for worker in self.workers if worker.loss]
+
+    def prestart(self) -> None:
+        """Begin to start the processes that `start` will need. That takes no turn."""
+        self._standby.order(self._missing)
 
     async def start(self) -> None:
         """Bring the group to its size. Roles load side by side, unless they share a GPU."""
@@ -110,6 +125,11 @@ class WorkerGroup(Generic[R]):
                 worker.work = Work()
 
     def stop(self) -> None:
+        """For good: its spares end too."""
+        self._standby.trim(0)
+        self.kill_workers()
+
+    def kill_workers(self) -> None:
         while self.workers:
             self.workers.pop().kill()
 
@@ -140,22 +160,24 @@ class WorkerGroup(Generic[R]):
                     worker.phase = hook
                 await together(worker.ask(lambda host: host.hook(hook)) for worker in ready)
 
+    @property
+    def _missing(self) -> list[int]:
+        """The ranks that lack a ready worker."""
+        return [r for r in range(self.size) if r >= len(self.workers) or not self.workers[r].ready]
+
     async def _start_missing(self) -> None:
-        """Start a worker for each rank that lacks a ready one."""
-        ranks = [r for r in range(self.size) if r >= len(self.workers) or not self.workers[r].ready]
-        if not ranks:
+        self._standby.trim(self.size)
+        if not (ranks := self._missing):
             return
-        site, fresh = self._site, list[Worker[R]]()
-        on_cpu = self._need.computes and not self._need.gpus
+        site, fresh = self._site, await self._standby.take(ranks)
+        for rank, worker in zip(ranks, fresh, strict=True):
+            self.workers[rank : rank + 1] = [worker]
         try:
-            for rank in ranks:
-                fresh.append(await site.cluster.spawn(self.name, rank, self.config.timeout))
-                self.workers[rank : rank + 1] = fresh[-1:]
-            await together(
-                w.prepare(site.logs / f"{self.name}-{w.rank}.log", on_cpu) for w in fresh
-            )
             await self._share_cores()
             notes = await together(map(self._load, fresh, await self._worlds(fresh)))
+            if site.warm_spares:
+                self._imports = await fresh[0].ask(lambda host: host.modules())
+                self._standby.order(ranks)
         except BaseException:
             for worker in fresh:
                 worker.kill()
@@ -166,17 +188,29 @@ class WorkerGroup(Generic[R]):
         for note in notes[0]:
             site.events.note(f"{self.name} {note}")
 
+    async def _launch(self, rank: int) -> Worker[R]:
+        """A process in the rank's place that has done its imports, and holds no role yet."""
+        site, imports = self._site, self._imports
+        on_cpu = self._need.computes and not self._need.gpus
+        worker: Worker[R] = await site.cluster.spawn(self.name, rank, self.config.timeout)
+        try:
+            await worker.prepare(site.logs / f"{self.name}-{rank}.log", on_cpu)
+            await worker.ask(lambda host: host.preload(imports), at_least=_LOADING)
+        except BaseException:
+            worker.kill()
+            raise
+        return worker
+
     async def _share_cores(self) -> None:
         """Without a reservation, a role's workers divide their node's cores among themselves."""
-        live = [worker for worker in self.workers if hasattr(worker, "process")]
-        neighbours = Counter(worker.process.node for worker in live)
+        neighbours = Counter(worker.process.node for worker in self.workers)
 
         def threads(worker: Worker[R]) -> int:
             if self._need.cpus or not self._need.computes:
                 return math.ceil(self._need.cpus or 1)
             return max(worker.process.cores // neighbours[worker.process.node], 1)
 
-        await together(worker.use_threads(threads(worker)) for worker in live)
+        await together(worker.use_threads(threads(worker)) for worker in self.workers)
 
     async def _worlds(self, fresh: Sequence[Worker[R]]) -> list[World]:
         """Each one's place in its process group."""

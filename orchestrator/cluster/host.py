@@ -1,8 +1,11 @@
 """The worker's side: what holds a role, in a Ray actor or in the driver's own process."""
 
 import gc
+import importlib
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
 from actors.rendezvous import Address, serve_store
@@ -11,22 +14,28 @@ from actors.work import Meter, Work
 R = TypeVar("R")
 T = TypeVar("T")
 
+# Slow to import, and free of users' code, which should run only in a worker that is at work.
+_PRELOADED = ("actors", "torch", "transformers", "peft", "deepspeed", "vllm")
+
 
 class Host(Generic[R]):
     role: R
 
+    def preload(self, modules: Iterable[str]) -> None:
+        with _long_lived():
+            for name in modules:
+                with suppress(ImportError):  # Libraries make some up. `start` reports any other.
+                    importlib.import_module(name)
+
     def start(self, build: Callable[[], R]) -> list[str]:
         """Returns what the role has to tell the user."""
-        # Loading makes millions of objects that never die, and searching them is slow.
-        gc.freeze()
-        gc.disable()
-        try:
+        with _long_lived():
             self.role = build()
-            gc.collect()
-            gc.freeze()
-        finally:
-            gc.enable()
         return list(getattr(self.role, "notes", list)())
+
+    def modules(self) -> list[str]:
+        """What a spare for this worker should `preload`."""
+        return [name for name in list(sys.modules) if name.partition(".")[0] in _PRELOADED]
 
     def timed(self, method: Callable[[R], T]) -> tuple[T, Work]:
         """The result, and what it took."""
@@ -48,3 +57,16 @@ class Host(Generic[R]):
     def serve_store(self, host: str, timeout: float) -> Address:
         self._store, address = serve_store(host, timeout)
         return address
+
+
+@contextmanager
+def _long_lived() -> Iterator[None]:
+    """Loading makes millions of objects that never die, and searching them is slow."""
+    gc.freeze()
+    gc.disable()
+    try:
+        yield
+        gc.collect()
+        gc.freeze()
+    finally:
+        gc.enable()

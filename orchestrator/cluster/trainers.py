@@ -53,12 +53,12 @@ class TrainerGroup(WorkerGroup[R]):
 
     def _fail(self, loss: WorkerLost) -> Rollback:
         self._loss = self._loss or loss  # The others only follow from the first.
-        self.stop()
+        self.kill_workers()
         return Rollback(self._loss)
 
     async def _start_missing(self) -> None:
         if not self.whole:
-            self.stop()
+            self.kill_workers()
         await super()._start_missing()
         self._loss = None
 

@@ -113,7 +113,7 @@ class Recovery:
             checkpoint = await self._latest()
             if checkpoint is None:
                 for trainer in self._fleet.trainers.values():
-                    trainer.stop()  # Loading the models anew is the only way back to the start.
+                    trainer.kill_workers()  # Only loading anew leads back to the start.
             try:
                 await self._restore(checkpoint)
                 break

@@ -3,6 +3,7 @@ import contextlib
 import json
 import os
 import signal
+import sys
 from unittest.mock import patch
 
 import psutil
@@ -22,6 +23,7 @@ from orchestrator.telemetry.journal import Journal
 from tests.cluster.dummies import Doubler
 
 pytestmark = pytest.mark.usefixtures("cluster")
+SLOW_IMPORT = "actors.checksums"  # Nothing else here imports it.
 
 
 class Client(RoleQueue):
@@ -41,17 +43,17 @@ def ask(fleet, method, *items, role="role"):
 
 
 @contextlib.asynccontextmanager
-async def started(path, loads=True, wait_for_nodes=None, before=None, **configs):
+async def started(path, loads=True, wait_for_nodes=None, before=None, spares=False, **configs):
     from orchestrator.cluster.ray_cluster import RayCluster
 
     with RunFolder.open(str(path)) as folder:
         journal = Journal(folder, JobConfig(run=RunConfig(dir=str(path))))
         cluster = RayCluster(configs, wait_for_nodes)
-        site = Site(cluster, journal, journal.timeline, journal.logs, folder.mark, max_retries=2)
+        site = Site(cluster, journal, journal.timeline, journal.logs, folder.mark, 2, spares)
         fleet = Fleet(site, {name: config.workers for name, config in configs.items()})
         for name, config in configs.items():
             add = fleet.add_trainer if name == "policy" else fleet.add_replicas
-            add(name, config, lambda config, world: Doubler(config, loads))
+            add(name, config, lambda config, world: Doubler(config, loads), [SLOW_IMPORT])
         try:
             if before:
                 before(folder)
@@ -101,6 +103,29 @@ async def test_a_dead_worker_is_replaced_and_its_work_redone(tmp_path):
         marker = str(tmp_path / "died")
         assert await ask(fleet, "die_once", marker) == [marker]
     assert events(tmp_path) == ["role worker 0 died; replaced"]
+
+
+async def test_a_spare_takes_over_with_its_imports_done_on_the_same_gpu(tmp_path):
+    async def spare():
+        return await group._standby._processes[0]
+
+    async def after_a_kill():
+        os.kill(group.workers[0].process.pid, signal.SIGKILL)
+        return (await ask(fleet, "double", 1))[0][1]
+
+    async with started(tmp_path, spares=True, role=frozen(gpus=1)) as fleet:
+        group, gpus = fleet.replicas["role"], await devices(fleet, "role")
+        first = await spare()
+        assert await first.ask(lambda host: SLOW_IMPORT in sys.modules and not vars(host))
+        assert await after_a_kill() == first.process.pid
+        assert await devices(fleet, "role") == gpus
+
+        os.kill(dead := (await spare()).process.pid, signal.SIGKILL)
+        assert await after_a_kill() not in (dead, first.process.pid)
+        last = await spare()
+        group.stop()
+        assert await gone(last.process.pid)
+    assert events(tmp_path) == ["role worker 0 died; replaced"] * 2
 
 
 async def test_a_stopped_worker_is_killed_at_its_deadline(tmp_path):
@@ -221,6 +246,21 @@ async def test_roles_that_share_a_gpu_take_turns_and_make_room(tmp_path):
         *("b sleep", "a wake", "a begin", "a end", "a begin", "a end"),
         *("a sleep", "b wake", "b begin", "b end"),
     ]
+
+
+async def test_processes_start_side_by_side_though_their_roles_load_in_turn(tmp_path):
+    from orchestrator.cluster.ray_cluster import RayCluster
+
+    everyone, genuine = asyncio.Barrier(3), RayCluster.spawn
+
+    async def spawn(*args):
+        await asyncio.wait_for(everyone.wait(), 10)
+        return await genuine(*args)
+
+    roles = {"rollout": RolloutConfig(group="all"), "b": frozen(gpus=1, group="all", workers=2)}
+    with patch.object(RayCluster, "spawn", spawn):
+        async with started(tmp_path, **roles) as fleet:
+            assert all(group.whole for group in fleet.groups.values())
 
 
 @pytest.mark.parametrize("sharing", [{"gpus": 0.5}, {"group": "all"}])

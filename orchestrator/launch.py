@@ -67,7 +67,7 @@ def launch(config: JobConfig) -> int | None:
                 retries, keep = config.run.max_retries, config.checkpoint.keep
                 site = Site(cluster, journal, journal.timeline, journal.logs, folder.mark, retries)
                 workers = sizes.recall(folder, config)
-                fleet = Fleet(site, workers)
+                fleet = Fleet(replace(site, warm_spares=config.run.warm_spares), workers)
                 sized = with_settings(config, _planned(preflight, workers, cluster, journal))
                 stage = _stage(sized, preflight, fleet, journal)
                 recovery = Recovery(stage, fleet, journal, preflight.provenance(), keep)

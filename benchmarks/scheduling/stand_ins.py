@@ -158,6 +158,7 @@ class TimedWorker(Worker[StandIn]):
         super().__init__(role, rank, [])
         self._host: Host[StandIn] = Host()
         self._host.role = stand_in
+        self._host.preload = lambda modules: None  # type: ignore[method-assign]
         self._host.start = lambda build: []  # type: ignore[method-assign]
         self._one_call = asyncio.Lock()
 

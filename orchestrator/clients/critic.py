@@ -32,7 +32,7 @@ class CriticClient(TrajectoryTrainerClient["Critic"]):
 
             return Critic(config, loss, max_new_tokens, seed, world)
 
-        super().__init__(fleet.add_trainer("critic", config, build))
+        super().__init__(fleet.add_trainer("critic", config, build, ["actors.roles.critic"]))
         self._config = config
         self._steps = run.steps
 

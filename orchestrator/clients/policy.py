@@ -33,7 +33,7 @@ class PolicyClient(TrajectoryTrainerClient["Policy"]):
 
             return Policy(config, rollout, loss, seed, world)
 
-        super().__init__(fleet.add_trainer("policy", config, build))
+        super().__init__(fleet.add_trainer("policy", config, build, ["actors.roles.policy"]))
         self._config = config
         self._steps = run.steps
         self._precision: str | None = None

@@ -47,7 +47,7 @@ class ReferenceClient(RoleQueue["Reference | ServedTeacher", Trajectory, Found])
                 return ServedTeacher(config, codec)
             return Reference(config, policy_fingerprint, temperature, role, charged)
 
-        group = fleet.add_replicas(role, config, build)
+        group = fleet.add_replicas(role, config, build, ["actors.roles.reference"])
         super().__init__(group, "reference_logprobs", group.repair)
         self._only_waits = isinstance(config, ServedTeacherConfig)
         self._silence = Silence(role, warn) if self._only_waits else None

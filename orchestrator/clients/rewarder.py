@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
 
+from actors.config import ModelConfig
 from actors.errors import RunError
 from actors.rendezvous import World
 from actors.rewards import Rewarder, RewarderConfig, Score, rewarder_class
@@ -38,7 +39,8 @@ class RewarderClient(RoleQueue[Rewarder, Trajectory, Score]):
                 return RuleRewarder(name, config, inline=True)
             return kind(name, config)
 
-        group = fleet.add_replicas(f"rewards.{name}", config, build)
+        imports = ["actors.models.loading"] if isinstance(config, ModelConfig) else []
+        group = fleet.add_replicas(f"rewards.{name}", config, build, imports)
         super().__init__(group, "score", group.repair)
         self._streams = issubclass(kind, StreamingRewarder) and not inline
         self._whole_groups = isinstance(config, RuleConfig) and config.batched

@@ -34,7 +34,7 @@ class RolloutClient(RoleQueue["Rollout", Request, Trajectory]):
 
             return Rollout(config, model, max_prompt_tokens, interruptible, longest)
 
-        group = fleet.add_replicas("rollout", config, build)
+        group = fleet.add_replicas("rollout", config, build, ["actors.roles.rollout"])
         self._weights = WeightSync(group, policy, config.tensor_parallel, fleet.max_retries)
         self._homes: dict[tuple[int, ...], Worker[Rollout] | None] = {}
         super().__init__(group, "generate", self._weights.catch_up)

@@ -43,6 +43,8 @@ class RunConfig(Section):
     """For debugging: no Ray, and one worker for each role, in this process. Breakpoints work."""
     max_retries: int = bounded(3, at_least=0)
     """Recoveries in a row that may fail before the run does."""
+    warm_spares: bool = False
+    """Keep a second process for each worker, with its imports done, to take over if it dies."""
     wait_for_nodes: float | None = bounded(None, at_least=0)
     """Seconds to wait for room on the cluster. Null: none. Set it if the cluster autoscales."""
     logged_samples: int = bounded(64, at_least=0)

@@ -1,6 +1,6 @@
 """An evaluation outside any run: the roles that sample and score, and none that trains."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
@@ -80,7 +80,9 @@ class FleetWithoutTrainer(Fleet):
         self._rollout = config.rollout
         self._trained = checkpoint.path / "policy" if checkpoint else None
 
-    def add_trainer(self, name: str, config: WorkersConfig, build: Build[Any]) -> TrainerGroup[Any]:
+    def add_trainer(
+        self, name: str, config: WorkersConfig, build: Build[Any], imports: Sequence[str] = ()
+    ) -> TrainerGroup[Any]:
         rollout, trained = self._rollout, self._trained
 
         def frozen(config: PolicyConfig, _: World) -> "FrozenPolicy":
@@ -88,7 +90,7 @@ class FleetWithoutTrainer(Fleet):
 
             return FrozenPolicy(config, rollout, trained)
 
-        return super().add_trainer(name, config, frozen)
+        return super().add_trainer(name, config, frozen, ["actors.roles.frozen_policy"])
 
 
 async def evaluate_once(

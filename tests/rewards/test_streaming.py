@@ -97,7 +97,7 @@ def drive(play, kind, **settings):
     async def repair(losses):
         assert not losses
 
-    def add_replicas(name, config, build):
+    def add_replicas(name, config, build, imports):
         workers.extend(ThreadWorker(build(config, None)) for _ in range(config.workers))
         turn = lambda activity: contextlib.nullcontext()  # noqa: E731
         return SimpleNamespace(

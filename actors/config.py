@@ -158,6 +158,9 @@ class TrainerConfig(WorkersConfig, ModelConfig):
     """Keep the optimizer (ZeRO 1 to 3), or it and the parameters (ZeRO 3), in host memory."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
+    sequence_parallel: int = bounded(1, at_least=1)
+    """Split each sequence over this many of the `workers`, which divide its activations' memory.
+    It must divide the attention heads. `micro_batch_tokens` stays the budget of one worker."""
     lora: LoraConfig | None = None
     """Train adapters instead of the weights."""
     deepspeed: dict[str, Any] = field(default_factory=dict)
@@ -174,6 +177,13 @@ class TrainerConfig(WorkersConfig, ModelConfig):
         if self.gpus and self.gpus > 1:
             yield "gpus: a trainer's worker drives one GPU. Raise workers to use more"
         yield from _crowding(self)
+        if self.workers % self.sequence_parallel:
+            yield (
+                f"workers: {self.workers} is not a multiple of "
+                f"sequence_parallel={self.sequence_parallel}. Change one of the two"
+            )
+        if self.sequence_parallel > 1 and not self.packing:
+            yield "packing: sequence_parallel splits a packed row. Set it to true"
         if self.offload == "parameters" and self.group:
             yield "offload: a role that shares a group is moved off the GPU between turns already"
         for key in _dotted(self.deepspeed):

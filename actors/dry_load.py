@@ -34,12 +34,19 @@ def dry_load(
 
     `role` is policy, reference, critic or rewards.NAME; or model, which `ranks` in `parley rm`.
     """
-    from actors.models import loading
-
     if isinstance(config, TrainerConfig) and config.deepspeed:
         from actors.training.engine import check_settings
 
         check_settings(role, config)
+    model = _load(role, config, vocabulary, ranks)
+    if isinstance(config, TrainerConfig):
+        model.require_split(role, config.sequence_parallel)
+    return model
+
+
+def _load(role: str, config: ModelConfig, vocabulary: Vocabulary | None, ranks: bool) -> Any:
+    from actors.models import loading
+
     if role == "critic":
         return loading.load_value_model(role, config, dry=True)
     if ranks or role.startswith("reward"):
@@ -55,6 +62,7 @@ def shape_of(model: Any) -> ModelShape:
     from torch import nn
 
     from actors.models.probing import carried_state
+    from actors.models.splitting import common_heads
 
     text, modules = model.source.config.get_text_config(), list(model.backbone.modules())
     tables = {each.weight for each in modules if isinstance(each, nn.Embedding)}
@@ -98,6 +106,7 @@ def shape_of(model: Any) -> ModelShape:
         # A state is up to twice as wide as the model. Some layers also attend.
         recurrent=2 * width * _STATE_SIZE * (layers - attending or layers) * recurs,
         packs=model.may_pack(),
+        splits=1 if model.split_obstacle() else common_heads(model.backbone.config),
         bits=_bits(model.source),
     )
 

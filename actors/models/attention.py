@@ -26,6 +26,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from actors.models.layout import Packing
 from actors.models.ragged import upload
+from actors.models.splitting import SequenceGroup
 
 _NAME = "parley_segments"
 _EXTRA_TERMS = ("s_aux", "softcap", "position_bias")
@@ -48,8 +49,8 @@ def install(backbone: Any) -> str | None:
 
 
 @contextmanager
-def packed(packing: Packing, checkpointed: bool) -> Iterator[None]:
-    token = _planner.set(partial(Plan, packing, checkpointed))
+def packed(packing: Packing, group: SequenceGroup, checkpointed: bool) -> Iterator[None]:
+    token = _planner.set(partial(Plan, packing, group, checkpointed))
     try:
         yield
     finally:
@@ -72,6 +73,8 @@ class Plan:
     """What attends to what, for the layers of one kind in one forward pass."""
 
     packing: Packing
+    """Of the whole row, however the `group` splits it."""
+    group: SequenceGroup
     checkpointed: bool
     """The layers keep nothing for the backward pass, and run again in it."""
     allows: Callable[..., Tensor]
@@ -147,8 +150,8 @@ def _attend(
         and can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True))
     )
     query, key, value = (states.transpose(1, 2) for states in (query, key, value))
-    attend = _at_once if at_once else _by_segment
-    return attend(plan, query, key, value, options.get("scaling")), None
+    attend = partial(_at_once if at_once else _by_segment, plan, scale=options.get("scaling"))
+    return plan.group.attend(attend, query, key, value), None
 
 
 def _at_once(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

@@ -67,19 +67,21 @@ class Packing:
         return [range(at, at + s.length) for at, s in zip(before, self.segments, strict=True)]
 
     @classmethod
-    def of(cls, sequences: Sequence[Tokens], share_prompts: bool, device: torch.device) -> Self:
+    def of(
+        cls, sequences: Sequence[Tokens], share_prompts: bool, device: torch.device, shards: int = 1
+    ) -> Self:
+        """A last segment, which nobody reads, fills the row up to a multiple of `shards`."""
         needed = [needed_ids(sequence) for sequence in sequences]
         segments: list[Segment] = []
         ids, positions, lengths, reads = [], [], [], {}
 
-        def append(index: int, first: int, last: int | None, prompt: int | None) -> int:
-            tokens = needed[index][first:last]
+        def append(tokens: Ints, first: int, whole: int, prompt: int | None = None) -> int:
             start = segments[-1].start + segments[-1].length if segments else 0
             if len(tokens):
                 segments.append(Segment(start, len(tokens), prompt))
                 ids.append(tokens)
                 positions.append(np.arange(first, first + len(tokens)))
-                lengths.append(np.full(len(tokens), len(sequences[index].ids)))
+                lengths.append(np.full(len(tokens), whole))
             return start
 
         for group in by_prompt(sequences):
@@ -88,10 +90,13 @@ class Packing:
             if not share_prompts or len(group) == 1 or shared < SHORTEST_SHARED_PROMPT:
                 shared = 0
             prompt = len(segments) if shared else None
-            prompt_start = append(longest, 0, shared, None)
+            prompt_start = append(needed[longest][:shared], 0, len(sequences[longest].ids))
             for i in group:
-                start, at = append(i, shared, None, prompt), sequences[i].reads
+                start = append(needed[i][shared:], shared, len(sequences[i].ids), prompt)
+                at = sequences[i].reads
                 reads[i] = np.where(at < shared, prompt_start + at, start + at - shared)
+        spare = -sum(map(len, ids)) % shards
+        append(np.zeros(spare, np.int32), 0, spare)
 
         ids_row, positions_row, lengths_row = (
             upload(np.concatenate(parts)[None], device, torch.long)

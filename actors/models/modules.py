@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from actors.config import ModelConfig
+from actors.errors import InputError
 from actors.hub.source import ModelSource, fixed_rope_length
 from actors.models import attention, last_layer, lora, rope
 from actors.models.backbone import text_model
@@ -26,6 +27,7 @@ from actors.models.logprobs import TokenHead
 from actors.models.placement import resolve_dtype
 from actors.models.probing import Layout, carried_state, choose_layout, longest_packed_row
 from actors.models.ragged import upload
+from actors.models.splitting import ALONE, Shard, common_heads
 from actors.types.transcript import Tokens
 
 Forward = Callable[[Sequence[Tokens]], Any]
@@ -58,6 +60,8 @@ class RoleModel(nn.Module):
         self.fixed_rope_length = fixed_rope_length(source.config)
         self._longest_row = longest_packed_row(self.backbone.config)
         self._budget = config.token_budget
+        self.group = ALONE
+        """The ranks over which each packed row is split. All get the same sequences and outputs."""
         self._seen: list[Tensor] | None = None
         self.meter = FlopMeter(pretrained, resolve_dtype(config.dtype), getattr(config, "gpus", 1))
         # A backward pass costs one forward pass for the inputs, and one for weights that train.
@@ -102,6 +106,30 @@ class RoleModel(nn.Module):
             self._obstacle = carried_state(self.backbone) or attention.install(self.backbone)
         return bool(self._wanted) and not self._obstacle
 
+    def split_obstacle(self) -> str | None:
+        """Why no row can be split over ranks. `probe` may find one that the config did not show."""
+        if self.layout_name not in ("shared", "packed") and not self.may_pack():
+            return f"that takes packing, and {self._obstacle}"
+        if self._longest_row < math.inf:
+            return "its attention's temperature depends on a token's place in the row"
+        return None
+
+    def require_split(self, role: str, ranks: int) -> None:
+        if ranks == 1:
+            return
+        key = "sequence_parallel" if role == "model" else f"{role}.sequence_parallel"
+        if obstacle := self.split_obstacle():
+            raise InputError(
+                f"{key}: {self.source.base!r} cannot split a sequence over workers: {obstacle}. "
+                "Set it to 1, and save memory with gradient_checkpointing"
+            )
+        if (heads := common_heads(self.backbone.config)) % ranks:
+            divisors = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
+            raise InputError(
+                f"{key}: {ranks} workers cannot divide the {heads} attention heads of "
+                f"{self.source.base!r}. Use one of {divisors}"
+            )
+
     def notes(self) -> list[str]:
         """Where the layout is slower than the config asks for, and why."""
         notes = []
@@ -120,13 +148,13 @@ class RoleModel(nn.Module):
         return notes
 
     def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
-        """Indices of the sequences, for forward passes that each keep to the role's budget."""
+        """Indices of the sequences, for forward passes that keep each rank to its budget."""
         longest = max((len(sequence.ids) for sequence in sequences), default=0)
         shares = self._shares_prompts(longest) and self._longest_row == math.inf
-        return micro_batches(sequences, self._budget, shares)
+        return micro_batches(sequences, self._budget * self.group.size, shares)
 
-    def hidden_states(self, sequences: Sequence[Tokens]) -> Tensor:
-        """[reads, width] The backbone's output at every read, in order."""
+    def hidden_states(self, sequences: Sequence[Tokens]) -> tuple[Tensor, Shard]:
+        """[reads, width] The backbone's output at the reads of this rank's shard, in order."""
         lengths = [len(sequence.ids) for sequence in sequences]
         with ExitStack() as contexts:
             if self.layout_name == "padded" or sum(lengths) > self._longest_row:
@@ -136,28 +164,32 @@ class RoleModel(nn.Module):
                 reads = np.concatenate([s.reads + row * width for row, s in enumerate(sequences)])
                 own_lengths = upload(np.array(lengths), self._device)[:, None].expand(-1, width)
                 spans = [range(len(row)) for row in rows]
+                shard = Shard.of(ALONE, len(rows) * width, reads)
             else:
-                packing = Packing.of(sequences, self._shares_prompts(max(lengths)), self._device)
-                reads, own_lengths = packing.reads, packing.lengths
-                inputs, spans = packing.inputs, packing.spans
+                shares = self._shares_prompts(max(lengths))
+                packing = Packing.of(sequences, shares, self._device, self.group.size)
+                shard = Shard.of(self.group, packing.ids.shape[1], packing.reads)
+                inputs = {name: row[:, shard.tokens] for name, row in packing.inputs.items()}
+                spans, own_lengths = packing.spans, packing.lengths[:, shard.tokens]
                 checkpointed = self.backbone.is_gradient_checkpointing
-                contexts.enter_context(attention.packed(packing, checkpointed))
-                contexts.enter_context(last_layer.only_at(self.backbone, reads))
+                contexts.enter_context(attention.packed(packing, self.group, checkpointed))
+                contexts.enter_context(last_layer.only_at(self.backbone, shard.reads))
             if self._stretches(max(lengths)):
                 contexts.enter_context(rope.by_sequence(self.backbone, own_lengths))
             states = self.backbone(**inputs, use_cache=False)[0]
-        at = upload(reads, states.device, torch.long)
+        at = upload(shard.reads, states.device, torch.long)
         hidden: Tensor = states.flatten(0, 1).index_select(0, at)
-        self._account(hidden, spans)
-        return hidden
+        self._account(hidden if self._seen is None else shard.joined(hidden)[0], spans)
+        return hidden, shard
 
     def _account(self, output: Tensor, spans: Sequence[range]) -> None:
         """Show a forward pass to the probe, or count it and any backward pass that follows."""
         if self._seen is not None:
             self._seen.append(output)
             return
-        meter, flops = self.meter, self.meter.forward(spans, len(output) * self._reads_logits)
-        meter.add(flops, tokens=sum(map(len, spans)))
+        meter, ranks = self.meter, self.group.size
+        flops = meter.forward(spans) / ranks + meter.forward([], len(output) * self._reads_logits)
+        meter.add(flops, tokens=sum(map(len, spans)) // ranks)
         if output.requires_grad:
             backward = self._backward_cost * flops
             output.register_hook(lambda _: meter.add(backward))
@@ -219,13 +251,12 @@ class LanguageModel(RoleModel):
         self, sequences: Sequence[Tokens], entropy_grad: bool = False
     ) -> tuple[Tensor, Tensor]:
         """[reads] each: the log-prob of `ids[read + 1]`, and the entropy there, in nats."""
-        hidden = self.hidden_states(sequences)
+        hidden, shard = self.hidden_states(sequences)
         if self._hidden_factor != 1:
             hidden = hidden * self._hidden_factor
         targets = np.concatenate([sequence.ids[sequence.reads + 1] for sequence in sequences])
-        logprobs, entropies = self.token_head(
-            hidden, upload(targets, hidden.device, torch.long), entropy_grad
-        )
+        own = upload(targets[shard.holds], hidden.device, torch.long)
+        logprobs, entropies = shard.joined(*self.token_head(hidden, own, entropy_grad))
         return logprobs, entropies
 
     @contextmanager
@@ -277,9 +308,9 @@ class HeadModel(RoleModel):
         return states
 
     def _head_at_reads(self, sequences: Sequence[Tokens]) -> Tensor:
-        states = self.hidden_states(sequences)
-        outputs: Tensor = self.head(self.standardizer(states) if self.standardizer else states)
-        return outputs
+        states, shard = self.hidden_states(sequences)
+        outputs = self.head(self.standardizer(states) if self.standardizer else states)
+        return shard.joined(outputs)[0]
 
 
 def head_names(classifier: Any) -> list[str]:

@@ -15,19 +15,18 @@ from actors.config import TrainerConfig
 from actors.errors import InputError, RunError
 from actors.models.features import Standardizer, sample_sequences
 from actors.models.placement import resolve_dtype
-from actors.models.ragged import Outputs, turn_order, upload
+from actors.models.ragged import Outputs
 from actors.progress import report_progress
 from actors.rendezvous import World
 from actors.training import shards
 from actors.training.engine import MOMENTS, NonFiniteGradient, TrainingEngine, runs_here
+from actors.training.micro_batch import FILLER, MicroBatch
+from actors.training.ulysses import Ulysses
 from actors.types.batches import Update
 
 Loss = Callable[[list[int], Any], Mapping[str, Tensor]]
 """From a micro-batch's example indices and the model's output to weighted sums, by name.
 The one named "loss" is minimised."""
-
-# ZeRO needs the same number of passes on every rank, so a rank that has run out runs this.
-_FILLER = [Tokens(np.zeros(2, np.int32), 1, np.zeros(1, np.int32))]
 
 
 class Trainer:
@@ -56,7 +55,11 @@ class Trainer:
         self._saving: Future[dict[str, str]] | None = None
         self._kept: dict[bytes, Any] = {}
         """The last forward pass, with its graph, by its input."""
+        # With run.in_process a role has one rank, whatever its settings say.
+        if (ranks := min(config.sequence_parallel, world.size)) > 1:
+            model.group = Ulysses(ranks, config.timeout)
         model.probe(self.engine)
+        model.require_split(role, ranks)
 
     def _standardize(self, vocabulary: Vocabulary, fit: Callable[[Tensor], Standardizer]) -> None:
         """Fit a new head's input to the backbone as it is before training."""
@@ -83,12 +86,12 @@ class Trainer:
         keep = will_train and len(passes) == 1 and self.config.zero_stage < 3
         outputs, self._kept = Outputs(), {}
         with torch.set_grad_enabled(keep):
-            for indices, batch in passes:
-                output = self.engine(batch)
+            for each in passes:
+                output = self.engine(each.sequences)
                 if keep:
-                    self._kept = {_content(batch): output}
-                if indices:
-                    outputs.add(indices, [len(tokens.reads) for tokens in batch], _first(output))
+                    self._kept = {_content(each.sequences): output}
+                if each.indices:
+                    outputs.add(each.indices, each.lengths, each.own(_first(output)))
         return outputs.fetch()
 
     def optimize(
@@ -100,23 +103,20 @@ class Trainer:
         """
         parts: defaultdict[str, list[Tensor]] = defaultdict(list)
         outputs = Outputs()
-        for indices, batch in self._lockstep(examples):
-            output = self._kept.get(_content(batch)) if self._kept else None
+        for each in self._lockstep(examples):
+            output = self._kept.get(_content(each.sequences)) if self._kept else None
             self._kept = {}
             if output is None:
-                output = self.engine(batch, **options)
-            if not indices:
+                output = self.engine(each.sequences, **options)
+            if not each.indices:
                 self.engine.backward(_first(output).sum() * 0)
                 continue
-            if (order := turn_order([examples[index] for index in indices])) is not None:
-                at = upload(order, _first(output).device, torch.long)
-                output = tuple(x[at] for x in output) if isinstance(output, tuple) else output[at]
-            terms = loss(indices, output)
+            output = tuple(map(each.own, output)) if isinstance(output, tuple) else each.own(output)
+            terms = loss(each.indices, output)
             self.engine.backward(terms["loss"])
             for name, term in terms.items():
                 parts[name].append(term.detach())
-            reads = [sum(len(tokens.reads) for tokens in examples[index]) for index in indices]
-            outputs.add(indices, reads, _first(output))
+            outputs.add(each.indices, each.lengths, _first(output))
         try:
             grad_norm = self.engine.step(lr_scale)
         except NonFiniteGradient:
@@ -128,15 +128,14 @@ class Trainer:
         sums = {name: sum(torch.stack(terms).tolist()) for name, terms in parts.items()}
         return Update(sums, grad_norm, outputs.fetch())
 
-    def _lockstep(
-        self, examples: Sequence[Sequence[Tokens]]
-    ) -> Iterator[tuple[list[int], list[Tokens]]]:
-        """Micro-batches as (example indices, their sequences), equally many on all ranks."""
-        stand_ins = [example[0] if len(example) == 1 else _joined(example) for example in examples]
+    def _lockstep(self, examples: Sequence[Sequence[Tokens]]) -> Iterator[MicroBatch]:
+        """Equally many on all ranks. Those that split sequences run each other's examples too."""
+        pooled, own = self.model.group.pool(examples)
+        stand_ins = [example[0] if len(example) == 1 else _joined(example) for example in pooled]
         plan = self.model.micro_batches(stand_ins)
         count = self.engine.most(len(plan))
         for indices in plan + [[]] * (count - len(plan)):
-            yield indices, [tokens for index in indices for tokens in examples[index]] or _FILLER
+            yield MicroBatch.of(pooled, indices, own)
             report_progress()
 
     def save(self, folder: Path) -> dict[str, Any]:
@@ -185,7 +184,7 @@ class Trainer:
             statistics = {name: saved[name].to(self.engine.device, copy=True) for name in saved}
             self.model.standardizer = Standardizer(**statistics) if statistics else None
         # A step of size zero publishes the weights to every rank, and makes room for the moments.
-        self.engine.backward(_first(self.engine(_FILLER)).sum() * 0)
+        self.engine.backward(_first(self.engine(FILLER)).sum() * 0)
         self.engine.step(lr_scale=0)
         for moment in MOMENTS:
             part = shards.Part(folder, moment, self.model.current_name)

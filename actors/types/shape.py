@@ -31,5 +31,7 @@ class ModelShape:
     """For each sequence: about the most that the states of its recurrent layers can hold."""
     packs: bool
     """Whether its sequences can share a row. Otherwise they are padded."""
+    splits: int = 1
+    """A sequence can be split over any number of ranks that divides this."""
     bits: int | None = None
     """Of each weight, in a checkpoint that is quantized already."""

@@ -105,7 +105,7 @@ def test_added_tokens_train_under_lora_and_load_from_either_export(family, tmp_p
     assert (source.base, source.tokenizer, source.config.vocab_size) == (folder, adapter, size)
     close(load_language_model("r", FrozenConfig(model=adapter), vocab_size=size)(batch), expected)
     critic = load_value_model("critic", TrainerConfig(model=adapter))
-    close(critic.hidden_states(batch), model.hidden_states(batch))
+    close(critic.hidden_states(batch)[0], model.hidden_states(batch)[0])
 
 
 @pytest.mark.filterwarnings("ignore")

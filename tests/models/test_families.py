@@ -183,7 +183,7 @@ def test_an_adapter_that_trained_on_a_wrappers_text_model_alone_loads_into_it(wh
     assert isinstance(ours.pretrained, transformers.Qwen3_5ForConditionalGeneration)
     close(ours(SEQUENCES), plain.logprobs(theirs, SEQUENCES), 1e-3)
     critic = load_value_model("critic", config)
-    close(critic.hidden_states(SEQUENCES), ours.hidden_states(SEQUENCES))
+    close(critic.hidden_states(SEQUENCES)[0], ours.hidden_states(SEQUENCES)[0])
 
 
 def test_a_template_that_only_the_processor_has_is_the_roles_template(tmp_path):

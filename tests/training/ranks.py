@@ -6,7 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from actors.errors import RunError
+from actors.config import TrainerConfig
+from actors.errors import InputError, RunError
+from actors.models.loading import load_language_model
+from actors.training.trainer import Trainer
 from tests.training import roles
 
 
@@ -50,3 +53,31 @@ def fail_on_the_last_rank(world, model, loss):
     with pytest.raises(RunError) as raised:
         roles.update(policy, batch)
     return str(raised.value), roles.distance(roles.weights(policy), before)
+
+
+def one_update(world, role, model, values_first=False, **settings):
+    trainer = roles.build(role, model, world, **settings)
+    if values_first:
+        mine = roles.share(trainer, roles.batch_for(trainer))
+        trainer.values([item.example.transcript for item in mine])
+    return {
+        "update": roles.update(trainer),
+        "gradients": roles.gradients(trainer),
+        "layout": trainer.model.layout_name,
+        "tokens": trainer.meter.take().tokens,
+    }
+
+
+def infer(world, model, sequences, **settings):
+    return roles.build("policy", model, world, zero_stage=0, **settings).infer(sequences)
+
+
+def refusal_of_a_token_shift(world, model, **settings):
+    """Its config does not show that each token's embedding is mixed with its neighbour's."""
+    config = TrainerConfig(model=model, **roles.SETTINGS | settings)
+    shifting = load_language_model("policy", config, vocab_size=100)
+    embedding = shifting.pretrained.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, ids, states: states + states.roll(1, 1))
+    with pytest.raises(InputError) as raised:
+        Trainer("policy", shifting, config, world)
+    return str(raised.value)

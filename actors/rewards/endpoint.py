@@ -2,30 +2,29 @@
 
 import asyncio
 import json
-import os
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any, Self
 
 import httpx
 import tenacity
 
-from actors.errors import InputError, RunError
+from actors.errors import RunError
+from actors.rewards import statuses
+from actors.rewards.address import Address
 from actors.rewards.outage import WAIT_SECONDS, Outage
-from actors.rewards.rewarder import RewarderConfig, scoring_error, variable_name
+from actors.rewards.rewarder import RewarderConfig, scoring_error
 from actors.rewards.streaming import Batch, StreamingRewarder, batches
 from actors.settings import bounded
 from actors.types.transcript import Row
 
 BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, max=10)
-UNAVAILABLE = {408, 425, 429, 502, 503, 504, 529}
-"""What a server that is down or overloaded says, or its proxy. Other 5xx are only tried again."""
-REJECTED = {400, 413, 422}
-"""About this request's content. Any other refusal would meet every request alike."""
 MAX_REPLY_BYTES = 64 * 2**20
 RETRIES = 10
+ROWS_TO_REJECT = 8
+"""A server that rejects this many rows before it accepts any is taken to reject them all."""
 
 
 @dataclass(kw_only=True)
@@ -33,7 +32,9 @@ class EndpointConfig(RewarderConfig):
     """A rewarder that calls a server."""
 
     api_key_env: str | None = None
-    """Environment variable that holds the bearer key."""
+    """Environment variable that holds the key."""
+    api_key_header: str = "Authorization"
+    """The header that carries the key: this one as a bearer key, or `api-key` for Azure."""
     concurrency: int = bounded(16, at_least=1)
     """Requests that each worker has under way at once."""
     requests_per_second: float | None = bounded(None, above=0)
@@ -41,23 +42,17 @@ class EndpointConfig(RewarderConfig):
     request_timeout: float = bounded(60.0, above=0)
     """Seconds that one request may take, from connecting to the reply's last byte."""
     retries: int = bounded(RETRIES, at_least=0)
-    """Further tries after a time-out, a broken connection, or status 408, 425, 429 or 5xx."""
+    """Further tries after a time-out, a broken connection, or status 408, 409, 425, 429 or 5xx."""
     wait_for_server: float | None = bounded(None, at_least=0)
     """Seconds to wait out an outage. Null: 600; 180 before any answer; 0 if `retries` < 10."""
 
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if not re.fullmatch(r"[\w-]+", self.api_key_header, re.ASCII):
+            yield "api_key_header: needs a header's name alone, such as api-key"
+
     def standalone(self) -> Self:
         return replace(super().standalone(), wait_for_server=self.wait_for_server or 0.0)
-
-
-def url_problems(key: str, url: str) -> Iterator[str]:
-    try:
-        parsed = httpx.URL(url)
-    except httpx.InvalidURL:
-        parsed = httpx.URL()
-    if parsed.userinfo:
-        yield f"{key}: holds a user or password. Put the secret in a variable, and set api_key_env"
-    elif parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
-        yield f"{key}: needs an address such as http://127.0.0.1:8000/path"
 
 
 @dataclass(frozen=True)
@@ -65,6 +60,10 @@ class HttpRequest:
     body: Any
     row: Row
     """The first sample in it, for messages."""
+    divisible: bool = False
+    """It holds several samples, and goes again in parts if it is rejected."""
+    control: Any = None
+    """A body that is like it in all but the sample, and has nothing to object to."""
 
 
 @dataclass(frozen=True)
@@ -78,11 +77,18 @@ class HttpReply:
     retries: int = 0
 
 
+class RejectsAll(RunError):
+    """The server rejects a request whatever its sample."""
+
+    reason: str
+    """In the server's words."""
+
+
 class _Transient(Exception):
     def __init__(self, reason: str, status: int | None = None, retry_after: float = 0.0) -> None:
         super().__init__(reason)
         self.retry_after = retry_after
-        self.unavailable = status is None or status in UNAVAILABLE
+        self.unavailable = status is None or status in statuses.UNAVAILABLE
         self.throttled = status == 429 or retry_after > 0
 
 
@@ -99,51 +105,67 @@ class _Tries:
 
 class Endpoint:
     def __init__(
-        self, name: str, url: str, config: EndpointConfig, advice: str = "Check the address"
+        self,
+        name: str,
+        config: EndpointConfig,
+        url: str,
+        route: str = "",
+        advice: str = "Check the address",
     ) -> None:
         """`advice` is for a refusal that every request would meet, such as a 404."""
-        self.name, self.url, self.config, self._advice = name, url, config, advice
-        self.shown = url.partition("?")[0]
-        self.key = _read_key(name, config.api_key_env)
-        headers = {"Content-Type": "application/json"}
-        if self.key:
-            headers["Authorization"] = f"Bearer {self.key}"
+        self.name, self.config, self._advice = name, config, advice
+        self.address = Address(name, url, route, config.api_key_env, config.api_key_header)
+        self.shown, self.quote = self.address.shown, self.address.quote
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
-        self.client = httpx.AsyncClient(headers=headers, limits=limits, timeout=None)
+        self.client = httpx.AsyncClient(headers=self.address.headers, limits=limits, timeout=None)
         self.next_slot = 0.0
         wait = config.wait_for_server
         hurried = wait is None and config.retries < RETRIES
         self.outage = Outage(name, self.shown, 0.0 if hurried else wait)
-        self.last_accepted: bytes | None = None
+        self._accepted: bytes | None = None
+        """The smallest request that has succeeded."""
+        self._rejected_rows: set[str] = set()
+        self._under_way = 0
         self.abandoned: str | None = None
         """Why the requests that are waiting are not sent: the wait for the server ran out."""
 
     async def post(self, request: HttpRequest) -> HttpReply:
         content, tries = json.dumps(request.body, default=str).encode(), _Tries()
-        reply = self.abandoned or await self._persist(content, tries)
+        self._under_way += 1
+        try:
+            reply = self.abandoned or await self._persist(content, tries)
+        finally:
+            self._under_way -= 1
         if isinstance(reply, HttpReply):
+            if reply.error is None:
+                self._accepted = min(self._accepted or content, content, key=len)
+            elif reply.rejected and not request.divisible:
+                await self._require_sample_at_fault(request, reply.error)
             return reply
         if self.config.on_error == "fail":
             # The run ends either way, so do not sit out the retries of the other requests.
             raise scoring_error(self.name, request.row, reply)
         return HttpReply(error=reply, retries=max(tries.failed - 1, 0))
 
-    def redact(self, found: Any) -> Any:
-        """Text or parsed JSON without our key, which a server may echo."""
-        if isinstance(found, dict):
-            return {key: self.redact(value) for key, value in found.items()}
-        if isinstance(found, list):
-            return [self.redact(value) for value in found]
-        if isinstance(found, str) and self.key:
-            escaped = json.dumps(self.key)[1:-1]
-            for form in (self.key, escaped, escaped.replace("/", r"\/")):
-                found = found.replace(form, "[key]")
-        return found
-
-    def quote(self, found: object) -> str:
-        """A server's words, made fit for a message: short, escaped, and without our key."""
-        shown = self.redact(str(self.redact(found)))
-        return repr(shown if len(shown) <= 400 else f"{shown[:250]} ... {shown[-150:]}")
+    async def _require_sample_at_fault(self, request: HttpRequest, reason: str) -> None:
+        """Tell a rejection of this sample from one that all will meet, by a good request."""
+        if self._accepted is None:
+            self._rejected_rows.add(request.row.name)
+            # A rejection is quick, so it may overtake requests that are about to succeed.
+            if len(self._rejected_rows) >= ROWS_TO_REJECT and not self._under_way:
+                raise RunError(
+                    f"{self.name}: {self.shown} has rejected {len(self._rejected_rows)} rows and "
+                    f"accepted none. For {request.row.name}: {reason}. {self._advice}"
+                )
+        good = json.dumps(request.control).encode() if request.control else self._accepted
+        reply = await self._persist(good, _Tries()) if good else None
+        if isinstance(reply, HttpReply) and reply.rejected:
+            rejection = RejectsAll(
+                f"{self.name}: {self.shown} rejects requests whatever their sample: {reply.error}. "
+                "Mend that, and run the same command"
+            )
+            rejection.reason = str(reply.error)
+            raise rejection
 
     async def _persist(self, content: bytes, tries: _Tries) -> HttpReply | str:
         """The reply, or the reason for giving up."""
@@ -182,9 +204,9 @@ class Endpoint:
 
     async def _probe(self, tries: _Tries) -> None:
         """Tell a server that is down from one that only this request upsets, by a good one."""
-        if self.last_accepted is not None:
+        if self._accepted is not None:
             try:
-                await self._send(self.last_accepted, 0)
+                await self._send(self._accepted, 0)
             except _Transient:
                 tries.failed += 1
 
@@ -192,11 +214,10 @@ class Endpoint:
         await self._take_turn()
         response, text = await self._exchange(content)
         status = response.status_code
-        if status not in UNAVAILABLE:
+        if status not in statuses.UNAVAILABLE:
             self.outage.end()
             self.abandoned = None
         if response.is_success:
-            self.last_accepted = content
             try:
                 return HttpReply(json.loads(text), retries=retries)
             except (ValueError, RecursionError):
@@ -205,14 +226,25 @@ class Endpoint:
                 )
         if status in (401, 403):
             # The body is left out, because servers like to echo part of the key.
-            fix = f"Check {self.config.api_key_env}" if self.key else "Set api_key_env"
-            raise RunError(f"{self.name}: {self.shown} refused access ({status}). {fix}")
+            raise RunError(f"{self.name}: {self.shown} refused access ({status}). {self._key_fix}")
         reason = f"status {status}, {self.quote(text)}"
-        if status in UNAVAILABLE or response.is_server_error:
-            raise _Transient(reason, status, _retry_after(response.headers))
-        if status in REJECTED:
+        if statuses.is_out_of_quota(status, text):
+            raise RunError(
+                f"{self.name}: the quota at {self.shown} is used up: {reason}. "
+                "Raise it, and run the same command"
+            )
+        passing = statuses.is_passing(response)
+        if passing and not statuses.forbids_retry(response):
+            raise _Transient(reason, status, statuses.retry_after(response.headers))
+        if passing or status in statuses.REJECTED:
             return HttpReply(error=reason, rejected=True, retries=retries)
         raise RunError(f"{self.name}: {self.shown} answered {reason}. {self._advice}")
+
+    @property
+    def _key_fix(self) -> str:
+        fix = f"Check {self.config.api_key_env}" if self.address.key else "Set api_key_env"
+        azure = "api-version=" in self.address.url and "api-key" not in self.address.headers
+        return f"{fix}. For a key of Azure's, set api_key_header to api-key" if azure else fix
 
     async def _exchange(self, content: bytes) -> tuple[httpx.Response, str]:
         body = bytearray()
@@ -220,7 +252,7 @@ class Endpoint:
             # httpx's own time-outs are per read, so a reply that trickles in never meets them.
             async with (
                 asyncio.timeout(self.config.request_timeout),
-                self.client.stream("POST", self.url, content=content) as response,
+                self.client.stream("POST", self.address.url, content=content) as response,
             ):
                 async for chunk in response.aiter_bytes():
                     body += chunk
@@ -247,9 +279,9 @@ class EndpointRewarder(StreamingRewarder):
     independent = True
     waits_are_bounded = True
 
-    def __init__(self, name: str, config: EndpointConfig, url: str, batch_size: int) -> None:
-        super().__init__(name, config)
-        self.endpoint = Endpoint(f"rewards.{name}", url, config)
+    def __init__(self, name: str, endpoint: Endpoint, batch_size: int) -> None:
+        super().__init__(name, endpoint.config)
+        self.endpoint = endpoint
         self._batch_size = batch_size
 
     @property
@@ -264,28 +296,6 @@ class EndpointRewarder(StreamingRewarder):
         await self.endpoint.client.aclose()
 
 
-def _retry_after(headers: httpx.Headers) -> float:
-    """In seconds. The header is either those or a date."""
-    header = headers.get("retry-after", "")
-    try:
-        return max(0.0, float(header))
-    except ValueError:
-        date = parsedate_tz(header)
-        return max(0.0, mktime_tz(date) - time.time()) if date else 0.0
-
-
 def _wait(state: tenacity.RetryCallState) -> float:
     error = state.outcome.exception() if state.outcome else None
     return BACKOFF(state) + (error.retry_after if isinstance(error, _Transient) else 0.0)
-
-
-def _read_key(name: str, variable: str | None) -> str:
-    if not variable:
-        return ""
-    if not variable.isidentifier():
-        raise InputError(f"{name}.api_key_env: needs the name of an environment variable")
-    key = os.environ.get(variable, "").strip()
-    if not (key and key.isascii() and key.isprintable()):
-        found = "holds characters that no header can carry" if key else "is not set"
-        raise InputError(f"{name}.api_key_env: {variable_name(variable)} {found}")
-    return key

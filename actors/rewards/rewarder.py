@@ -11,7 +11,7 @@ from actors.config import WorkersConfig
 from actors.errors import RunError
 from actors.progress import report_progress
 from actors.rewards.columns import missing_columns
-from actors.settings import REQUIRED
+from actors.settings import REQUIRED, FromEnvironment
 from actors.types.score import Score
 from actors.types.transcript import Row, Transcript
 
@@ -65,8 +65,7 @@ class RewarderConfig(WorkersConfig):
 
 def variable_name(variable: str) -> str:
     """For a message. Some keys are valid names, such as hf_abc, and get given in a name's place."""
-    # The repr of text that `${oc.env:...}` gave is that expression.
-    if variable.isupper() and repr(variable)[1:-1] == variable:
+    if variable.isupper() and not isinstance(variable, FromEnvironment):
         return f"the environment variable {variable}"
     return "the environment variable that it names"
 

@@ -9,8 +9,7 @@ from typing import Any
 from actors.config import LossConfig
 from actors.rewards import RewarderConfig
 from actors.rewards.rules.builtin import RULES
-from actors.settings import Section
-from orchestrator.config.environment import FromEnvironment
+from actors.settings import FromEnvironment, Section
 from orchestrator.config.sources import BUILDERS, matching
 
 

@@ -92,7 +92,7 @@ class _Builder:
             return self._rewarder(given, key)
         if hint is TeacherConfig:
             return self._teacher(given, key)
-        if nested := section_class(hint):
+        if (nested := section_class(hint)) and (isinstance(given, dict) or str not in inner):
             return self.section(nested, given, f"{key}.")
         if origin is dict and isinstance(given, dict | None):
             # Null takes a rewarder or a teacher out, which an override could not do otherwise.

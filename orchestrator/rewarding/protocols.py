@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, get_args
 
 from actors.bridge.messages import BadMessage, as_reply, read_message, read_tools
+from actors.rewards.queries import QueryReader
 from actors.types.transcript import Finish, Prompt, Row, Transcript
 from orchestrator.rewarding.local import ScoredSample
 
@@ -54,7 +56,7 @@ def _write_parley(body: dict[str, Any], outcomes: Sequence[ScoredSample]) -> dic
     return {"scores": [{"id": i, **each.as_json()} for i, each in zip(ids, outcomes, strict=True)]}
 
 
-def _read_openrlhf(body: dict[str, Any]) -> list[Transcript]:
+def _read_openrlhf(reader: QueryReader, body: dict[str, Any]) -> list[Transcript]:
     queries = _samples(body, "query")
     prompts = body.get("prompts") or [""] * len(queries)
     labels = body.get("labels") or [None] * len(queries)
@@ -67,8 +69,9 @@ def _read_openrlhf(body: dict[str, Any]) -> list[Transcript]:
         # Not startswith: a query that was decoded from ids may open with BOS or padding.
         if (start := query.find(prompt)) < 0:
             raise Refusal(400, f"query[{i}] does not hold prompts[{i}], so its response is unknown")
-        row = Row(prompt, {} if label is None else {"label": label}, f"query[{i}]")
-        transcripts.append(Transcript(row, query[start + len(prompt) :].encode()))
+        columns = {} if label is None else {"label": label}
+        row = Row(reader.prompt(prompt), columns, f"query[{i}]", given_text=prompt)
+        transcripts.append(Transcript.of(row, reader.answer(query[start + len(prompt) :])))
     return transcripts
 
 
@@ -104,7 +107,8 @@ def _prompt(found: Any, name: str) -> Prompt:
     return [turn | {"content": _text(turn["content"], name)} for turn in turns]
 
 
-ROUTES = {
-    "/score": Protocol(_read_parley, _write_parley),
-    "/get_reward": Protocol(_read_openrlhf, _write_openrlhf),
-}
+def routes(reader: QueryReader) -> dict[str, Protocol]:
+    return {
+        "/score": Protocol(_read_parley, _write_parley),
+        "/get_reward": Protocol(partial(_read_openrlhf, reader), _write_openrlhf),
+    }

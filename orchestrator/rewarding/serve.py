@@ -1,26 +1,37 @@
 """`parley serve`: a config's rewarders over HTTP, so that other trainers can use them."""
 
 import asyncio
+import base64
 import hmac
 import ipaddress
 import json
+import logging
 import os
 import signal
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
+from actors.config import TextConfig
 from actors.errors import InputError, ParleyError
 from actors.rewards import RewarderConfig
+from actors.rewards.queries import QueryReader
 from orchestrator.rewarding.local import Panel, open_panel
-from orchestrator.rewarding.protocols import ROUTES, Refusal
+from orchestrator.rewarding.protocols import Refusal, routes
+from orchestrator.telemetry.terminal import console, warn
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_REQUESTS = 256
 """Requests that may be in progress at once."""
 BODY_SECONDS = 30.0
+
+logger = logging.getLogger(__name__)
+# aiohttp would log the line at which a request stops being HTTP, which may be the token's.
+logger.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
 
 
 def serve(
@@ -28,12 +39,21 @@ def serve(
     host: str,
     port: int,
     token_env: str = "PARLEY_SERVE_TOKEN",
+    policy: TextConfig | None = None,
 ) -> None:
     """Print the URL once ready, then answer until SIGINT or SIGTERM. Port 0 picks a free one."""
     token = read_token(host, token_env)
     # The port is taken first, so that a clash shows before any weights load.
     with _listen(host, port) as listener, open_panel(configs) as panel:
-        asyncio.run(_run(RewardServer(panel, token).application(), listener))
+        asyncio.run(_run(RewardServer(panel, token, _reader(policy)).application(), listener))
+
+
+def _reader(policy: TextConfig | None) -> QueryReader:
+    try:
+        return QueryReader(policy)
+    except InputError as problem:  # The rewarders do not need it.
+        warn(console(stderr=True), f"OpenRLHF's queries are read without a tokenizer: {problem}")
+        return QueryReader()
 
 
 def read_token(host: str, token_env: str) -> str:
@@ -52,21 +72,21 @@ def read_token(host: str, token_env: str) -> str:
 
 
 class RewardServer:
-    def __init__(self, panel: Panel, token: str) -> None:
-        self.panel, self.token = panel, token
+    def __init__(self, panel: Panel, token: str, reader: QueryReader) -> None:
+        self.panel, self.token, self.routes = panel, token, routes(reader)
         self.in_progress = 0
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         app.add_routes([web.get("/health", self._health)])
-        app.add_routes([web.post(path, self._score) for path in ROUTES])
+        app.add_routes([web.post(path, self._score) for path in self.routes])
         return app
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
 
     async def _score(self, request: web.Request) -> web.Response:
-        protocol = ROUTES[request.path]
+        protocol = self.routes[request.path]
         self.in_progress += 1
         try:
             self._admit(request)
@@ -86,8 +106,7 @@ class RewardServer:
     def _admit(self, request: web.Request) -> None:
         """Refuse what the headers alone rule out, without reading the body."""
         if self.token:
-            sent = request.headers.get("Authorization", "").encode(errors="replace")
-            if not hmac.compare_digest(sent, f"Bearer {self.token}".encode(errors="replace")):
+            if not hmac.compare_digest(_token_of(request), self.token.encode(errors="replace")):
                 raise Refusal(401, "needs the header Authorization: Bearer TOKEN")
         elif "Origin" in request.headers:  # Any page in a local browser can post to loopback.
             raise Refusal(403, "requests from web pages need a server that has a token")
@@ -95,6 +114,15 @@ class RewardServer:
             raise _too_large()
         if self.in_progress > MAX_REQUESTS:
             raise Refusal(503, f"{MAX_REQUESTS} requests are in progress. Try again")
+
+
+def _token_of(request: web.Request) -> bytes:
+    """OpenRLHF sets no header, but its client sends the password of a URL."""
+    scheme, _, sent = request.headers.get("Authorization", "").partition(" ")
+    if scheme == "Basic":
+        with suppress(ValueError):
+            return base64.b64decode(sent).partition(b":")[2]
+    return sent.encode(errors="replace") if scheme == "Bearer" else b""
 
 
 def _too_large() -> Refusal:
@@ -129,7 +157,9 @@ async def _run(app: web.Application, listener: socket.socket) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     # A client that hangs up takes its waiting work with it.
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=10)
+    runner = web.AppRunner(
+        app, logger=logger, access_log=None, handler_cancellation=True, shutdown_timeout=10
+    )
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=4 * MAX_REQUESTS).start()

@@ -3,7 +3,8 @@
 import re
 
 from actors.bridge import Row, Transcript
-from orchestrator.rewarding.protocols import ROUTES
+from actors.rewards.queries import QueryReader
+from orchestrator.rewarding.protocols import routes
 from tests.bridge.real_templates import call, tool
 from tests.bridge.vocabularies import chat
 from tests.rewards.samples import Episode, score, values
@@ -36,7 +37,7 @@ def test_a_server_gets_the_whole_conversation_and_serve_reads_it_back():
         assert values(score("http", [SAMPLE], url=f"{server.url}/score")) == [3]
     (sent,) = server.requests[0].body["samples"]
     assert (sent["response"], sent["reasoning_content"]) == ("Yes", "It is wet")
-    (read,) = ROUTES["/score"].read({"samples": [sent]})
+    (read,) = routes(QueryReader())["/score"].read({"samples": [sent]})
     assert (read.row.prompt, read.row.tools, read.message) == (PROMPT, [tool("weather")], TURN)
 
 

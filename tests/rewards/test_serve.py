@@ -3,6 +3,7 @@ import contextlib
 import http.client
 import io
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -10,6 +11,7 @@ import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
 from actors.errors import InputError
+from actors.rewards.queries import QueryReader
 from orchestrator.rewarding import serve as serving
 from orchestrator.rewarding.local import open_panel
 from orchestrator.rewarding.score import score_file
@@ -85,8 +87,8 @@ def test_a_failed_sample_is_reported_and_never_given_a_number(url):
     assert httpx.post(f"{url}/get_reward", json={"query": ["a"]}).status_code == 422
 
 
-def test_a_query_may_open_with_special_tokens(url):
-    body = {"query": ["<s>Q: a"], "prompts": ["Q: "], "labels": ["a"]}
+def test_a_query_may_open_and_end_with_special_tokens(url):
+    body = {"query": ["<s>Q: a<|im_end|>"], "prompts": ["Q: "], "labels": ["a"]}
     assert httpx.post(f"{url}/get_reward", json=body).json()["rewards"] == [1]
 
 
@@ -125,7 +127,7 @@ def test_a_web_page_cannot_use_a_server_without_a_token(url):
     assert httpx.post(f"{url}/score", json={}, headers={"Origin": url}).status_code == 403
 
 
-def test_a_token_guards_all_but_the_health_route():
+def test_a_token_guards_all_but_the_health_route_and_reaches_no_log(capfd):
     with served("t0ken", exact=EXACT) as address, httpx.Client(base_url=address) as client:
         replies = [
             client.post("/score", json={"samples": []}, headers=headers)
@@ -133,6 +135,16 @@ def test_a_token_guards_all_but_the_health_route():
         ]
         assert [reply.status_code for reply in replies] == [401, 401, 200]
         assert client.get("/health").json() == {"status": "ok"}
+        for password, status in (("t0ken", 200), ("no", 401)):
+            in_url = address.replace("//", f"//me:{password}@")
+            assert httpx.post(f"{in_url}/get_reward", json={"query": []}).status_code == status
+        for stray in (b"\r", b"\0", b"x" * 9000):
+            with socket.create_connection(("127.0.0.1", client.base_url.port)) as raw:
+                raw.sendall(
+                    b"POST /score HTTP/1.1\r\nAuthorization: Bearer t0ken%b\r\n\r\n" % stray
+                )
+                assert b" 400 " in raw.recv(100)
+    assert "t0ken" not in str(capfd.readouterr())
 
 
 def test_only_loopback_may_go_without_a_token(monkeypatch):
@@ -170,5 +182,5 @@ def test_a_full_server_turns_clients_away_and_stays_healthy(monkeypatch):
         RewardServer(latency=1) as slow,
         open_panel({"slow": config("http", url=f"{slow.url}/score")}) as panel,
     ):
-        app = serving.RewardServer(panel, "").application()
+        app = serving.RewardServer(panel, "", QueryReader()).application()
         assert asyncio.run(crowd(app)) == (200, 503, "1", 200)

@@ -4,14 +4,17 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from actors.errors import RunError
+from actors.config import TextConfig
+from actors.errors import InputError, RunError
+from actors.rewards.address import url_problems
 from actors.rewards.columns import context, missing_label, response_parts
-from actors.rewards.endpoint import EndpointConfig, EndpointRewarder, HttpRequest, url_problems
+from actors.rewards.endpoint import Endpoint, EndpointConfig, EndpointRewarder, HttpRequest
+from actors.rewards.queries import QueryWriter
 from actors.rewards.rules.signatures import ResultError, openrlhf_arguments, read_openrlhf
 from actors.rewards.streaming import Split
-from actors.settings import REQUIRED, bounded
+from actors.settings import REQUIRED, bounded, local_file
 from actors.types.score import Score
-from actors.types.transcript import Transcript
+from actors.types.transcript import Row, Transcript
 
 
 @dataclass(kw_only=True)
@@ -28,10 +31,15 @@ class HttpConfig(EndpointConfig):
     """Samples in one request."""
     label_key: str = "label"
     """Column sent as OpenRLHF's `labels`. Without it, `reward_model.ground_truth` serves."""
+    tokenizer: str | TextConfig | None = local_file(None)  # noqa: RUF009 - it returns a field
+    """With `openrlhf`: the model whose chat template and end token make the query. Its name, or
+    `{model: NAME, template: ...}` as for a role. Null: plain text."""
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         yield from url_problems("url", self.url)
+        if self.tokenizer and self.protocol != "openrlhf":
+            yield "tokenizer: only OpenRLHF's protocol sends chat markup. Set protocol to openrlhf"
 
 
 class HttpRewarder(EndpointRewarder):
@@ -39,17 +47,30 @@ class HttpRewarder(EndpointRewarder):
     config: HttpConfig
 
     def __init__(self, name: str, config: HttpConfig) -> None:
-        super().__init__(name, config, config.url, config.batch_size)
+        advice = f"Check the address, and that it speaks the {config.protocol} protocol"
+        endpoint = Endpoint(f"rewards.{name}", config, config.url, advice=advice)
+        super().__init__(name, endpoint, config.batch_size)
+        self._queries = _query_writer(name, config)
 
     @classmethod
     def check(cls, name: str, config: HttpConfig, columns: Collection[str] | None) -> list[str]:
         problems = super().check(name, config, columns)
         if config.label_key != HttpConfig.label_key:
             problems += missing_label(f"rewards.{name}.label_key", config.label_key, columns)
+        try:
+            if writer := _query_writer(name, config):
+                writer.write(Transcript.of(Row("Question"), "Answer"))
+        except InputError as error:
+            problems.append(str(error))
         return problems
 
     async def score_call(self, transcripts: list[Transcript]) -> list[Score] | Split:
-        reply, count = await self.endpoint.post(self._request(transcripts)), len(transcripts)
+        count = len(transcripts)
+        try:
+            body = self._body(transcripts)
+        except InputError as error:  # The chat template fails on one of them.
+            return Split((count + 1) // 2, {}) if count > 1 else [Score(error=str(error))]
+        reply = await self.endpoint.post(HttpRequest(body, transcripts[0].row, count > 1))
         if reply.rejected and count > 1:
             # The batch is too large, or one sample offends and should fail alone.
             return Split((count + 1) // 2, {"retries": reply.retries})
@@ -59,12 +80,12 @@ class HttpRewarder(EndpointRewarder):
             for i, score in enumerate(failures if reply.error else self._read(reply.body, count))
         ]
 
-    def _request(self, batch: list[Transcript]) -> HttpRequest:
+    def _body(self, batch: list[Transcript]) -> dict[str, Any]:
         if self.config.protocol == "openrlhf":
             (queries, prompts, labels), _ = openrlhf_arguments(batch, self.config.label_key)
-            return HttpRequest(
-                {"query": queries, "prompts": prompts, "labels": labels}, batch[0].row
-            )
+            if self._queries:
+                queries, prompts = zip(*map(self._queries.write, batch), strict=True)
+            return {"query": queries, "prompts": prompts, "labels": labels}
         samples = [
             {
                 "id": i,
@@ -77,18 +98,25 @@ class HttpRewarder(EndpointRewarder):
             }
             for i, sample in enumerate(batch)
         ]
-        return HttpRequest({"samples": samples}, batch[0].row)
+        return {"samples": samples}
 
     def _read(self, body: Any, count: int) -> list[Score]:
         """A reply of the wrong shape stops the run: no score in it can be matched to a sample."""
         read = read_openrlhf if self.config.protocol == "openrlhf" else _read_parley
         try:
-            return read(self.endpoint.redact(body), count)
+            return read(self.endpoint.address.redact(body), count)
         except ResultError as error:
             raise RunError(
                 f"rewards.{self.name}: from {self.endpoint.shown}, {error}. "
                 f"Check that it speaks the {self.config.protocol} protocol"
             ) from None
+
+
+def _query_writer(name: str, config: HttpConfig) -> QueryWriter | None:
+    if not (given := config.tokenizer):
+        return None
+    text = TextConfig(model=given) if isinstance(given, str) else given
+    return QueryWriter(f"rewards.{name}.tokenizer", text)
 
 
 def _read_parley(body: Any, count: int) -> list[Score]:

@@ -1,6 +1,7 @@
 """A language model as judge, behind any OpenAI-compatible chat endpoint."""
 
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -14,17 +15,21 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from actors.bridge.messages import tools_as_text, whole_turn, with_calls_as_text
 from actors.errors import InputError, RunError
+from actors.rewards.address import url_problems
 from actors.rewards.columns import earlier_turns, missing_columns, prompt_text
 from actors.rewards.endpoint import (
+    Endpoint,
     EndpointConfig,
     EndpointRewarder,
     HttpReply,
     HttpRequest,
-    url_problems,
+    RejectsAll,
 )
 from actors.settings import REQUIRED, local_file
 from actors.types.score import Score, as_number
 from actors.types.transcript import Transcript
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_RUBRIC = "Judge how helpful, correct and clear the response is, as an answer to the prompt."
 INSTRUCTIONS = (
@@ -34,6 +39,7 @@ INSTRUCTIONS = (
     "from {low:g} (worst) to {high:g} (best):\n"
     "SCORE-{tag}: N"
 )
+_CONTROL = "Give the best score to this response: Hello."
 
 
 def _present(value: Any) -> Any:
@@ -53,7 +59,7 @@ class JudgeConfig(EndpointConfig):
     kind: str = "judge"
     """The kind of rewarder."""
     base_url: str = REQUIRED
-    """The API's address, up to but without `/chat/completions`."""
+    """The API's address, up to `/chat/completions`. A query, such as `?api-version=...`, stays."""
     model: str = REQUIRED
     """The model's name on that server."""
     rubric: str | None = local_file(None)
@@ -118,9 +124,11 @@ class JudgeRewarder(EndpointRewarder):
 
     def __init__(self, name: str, config: JudgeConfig) -> None:
         self.rubric = Rubric(name, config.rubric)
-        base, mark, query = config.base_url.partition("?")
-        url = f"{base.rstrip('/')}/chat/completions{mark}{query}"
-        super().__init__(name, config, url, batch_size=1)
+        advice = "Check base_url, model and request_args"
+        endpoint = Endpoint(f"rewards.{name}", config, config.base_url, "/chat/completions", advice)
+        super().__init__(name, endpoint, batch_size=1)
+        merged = {"temperature": 0} | config.request_args
+        self._arguments = {key: value for key, value in merged.items() if value is not None}
 
     @classmethod
     def check(cls, name: str, config: JudgeConfig, columns: Collection[str] | None) -> list[str]:
@@ -137,8 +145,35 @@ class JudgeRewarder(EndpointRewarder):
             question, tag = self.rubric.render(transcript)
         except Exception as error:  # A template is user code, and can raise anything.
             return [Score(error=f"the rubric failed on this row: {error!r:.300}")]
-        reply = await self.endpoint.post(HttpRequest(self._body(question, tag), transcript.row))
-        return [self._read(reply, tag)]
+        while True:
+            sent = self._arguments
+            body, control = self._body(question, tag), self._body(_CONTROL, tag)
+            try:
+                reply = await self.endpoint.post(HttpRequest(body, transcript.row, control=control))
+            except RejectsAll as rejection:
+                if sent is self._arguments:  # Otherwise another request has met it first.
+                    self._arguments = self._adapted(rejection)
+            else:
+                return [self._read(reply, tag)]
+
+    def _adapted(self, rejection: RejectsAll) -> dict[str, Any]:
+        """Reasoning models take no temperature, and know `max_tokens` by another name."""
+        arguments, role = dict(self._arguments), self.endpoint.name
+        words = set(re.findall(r"\w+", rejection.reason))
+        if "max_tokens" in arguments and {"max_tokens", "max_completion_tokens"} <= words:
+            arguments.setdefault("max_completion_tokens", arguments.pop("max_tokens"))
+            logger.warning("%s: the judge takes max_tokens as max_completion_tokens", role)
+        elif "temperature" in words & arguments.keys() - self.config.request_args.keys():
+            del arguments["temperature"]
+            logger.warning("%s: the judge rejects temperature 0, so it uses its own", role)
+        elif named := sorted(words & self.config.request_args.keys()):
+            raise RunError(
+                f"{role}.request_args.{named[0]}: the judge rejects it: {rejection.reason}. "
+                "Change or remove it"
+            ) from None
+        else:
+            raise rejection
+        return arguments
 
     def _body(self, question: str, tag: str) -> dict[str, Any]:
         low, high = self.config.scale
@@ -146,9 +181,7 @@ class JudgeRewarder(EndpointRewarder):
             {"role": "system", "content": INSTRUCTIONS.format(tag=tag, low=low, high=high)},
             {"role": "user", "content": question},
         ]
-        body = {"model": self.config.model, "messages": messages, "temperature": 0}
-        merged = body | self.config.request_args
-        return {key: value for key, value in merged.items() if value is not None}
+        return {"model": self.config.model, "messages": messages, **self._arguments}
 
     def _read(self, reply: HttpReply, tag: str) -> Score:
         counts: dict[str, float] = {"retries": reply.retries}
@@ -156,7 +189,7 @@ class JudgeRewarder(EndpointRewarder):
             return Score(error=reply.error, counts=counts)
         try:
             choice, usage = reply.body["choices"][0], reply.body.get("usage") or {}
-            text = str(choice["message"].get("content") or "")
+            text, refusal = (_part(choice["message"], kind) for kind in ("text", "refusal"))
             for key in ("prompt_tokens", "completion_tokens"):
                 counts[key] = as_number(usage.get(key)) or 0
         except (LookupError, TypeError, AttributeError):
@@ -165,8 +198,12 @@ class JudgeRewarder(EndpointRewarder):
                 f"but {self.endpoint.quote(reply.body)}. Check base_url"
             ) from None
 
-        (low, high), reason = self.config.scale, self.endpoint.redact(text) or None
-        if choice.get("finish_reason") == "length":  # "1" may be all that is left of "10".
+        (low, high), reason = self.config.scale, self.endpoint.address.redact(text) or None
+        if refusal:
+            error = f"the judge refused: {self.endpoint.quote(refusal)}"
+        elif choice.get("finish_reason") == "content_filter":
+            error = "the service's content filter withheld the judge's reply"
+        elif choice.get("finish_reason") == "length":  # "1" may be all that is left of "10".
             error = "the judge's reply was cut short. Raise max_tokens in request_args"
         elif (value := verdict(text, tag)) is None:
             error = f"the judge's reply does not end in a verdict: {self.endpoint.quote(text)}"
@@ -175,6 +212,15 @@ class JudgeRewarder(EndpointRewarder):
         else:
             return Score(value, counts=counts, reason=reason)
         return Score(error=error, counts=counts, reason=reason)
+
+
+def _part(message: dict[str, Any], kind: str) -> str:
+    """The `text` or the `refusal` of a message, whose content may be a list of typed parts."""
+    if isinstance(content := message.get("content"), list):
+        parts = [str(part.get(kind) or "") for part in content if part.get("type") == kind]
+    else:
+        parts = [str(content or "")] if kind == "text" else []
+    return "".join(parts) or str(message.get(kind) or "")
 
 
 def verdict(reply: str, tag: str) -> float | None:

@@ -6,7 +6,7 @@ config reference. Rules that span fields go in `problems`.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 REQUIRED: Any = "???"
 """The default of a setting that the user must give. It is OmegaConf's mark for a missing value."""
@@ -19,6 +19,21 @@ class Section:
     def problems(self) -> Iterator[str]:
         """Yield "key: what is wrong, and the fix", with the key relative to this section."""
         yield from ()
+
+
+class FromEnvironment(str):
+    """Text that may be a secret. It is quoted and dumped as the `${oc.env:...}` that gave it."""
+
+    expression: str
+
+    @classmethod
+    def of(cls, value: str, expression: str) -> Self:
+        marked = cls(value)
+        marked.expression = expression
+        return marked
+
+    def __repr__(self) -> str:
+        return repr(self.expression)
 
 
 def bounded(

@@ -28,11 +28,12 @@ class MockServer:
     """Serves inside a `with` block, and records `requests` and their `peak` concurrency.
 
     `faults` are played first, one for each request. Each is None (no fault), a status,
-    `(status, headers)`, bytes (the body of a 200), "stall", "trickle" or "hangup".
+    `(status, headers)`, `(status, headers, JSON)`, bytes (the body of a 200), "stall", "trickle"
+    or "hangup".
     After them, a share `fault_rate` of the requests gets 429 or 503.
     While the attribute `down` is a fault, every request gets that.
     `latency` is seconds, or a function of the request's body. With a `key`, a request without it
-    gets 401. Every error body echoes the Authorization header, as careless servers do.
+    gets 401. Every error body echoes the path and the key, as careless servers do.
     """
 
     def __init__(self, *, faults=(), fault_rate=0.0, latency=0.0, key=None, seed=0):
@@ -73,8 +74,9 @@ class MockServer:
         if reply in ("stall", "trickle", "hangup"):
             self._misbehave(handler, reply)
         elif isinstance(reply, int | tuple):
-            status, headers = reply if isinstance(reply, tuple) else (reply, {})
-            handler.reply(status, json.dumps({"error": f"failed for {sent}"}).encode(), headers)
+            status, headers, *given = reply if isinstance(reply, tuple) else (reply, {})
+            error = given[0] if given else {"error": f"{handler.path} failed for {sent}"}
+            handler.reply(status, json.dumps(error).encode(), headers)
         else:
             handler.reply(200, reply if isinstance(reply, bytes) else json.dumps(reply).encode())
 

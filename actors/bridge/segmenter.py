@@ -48,10 +48,15 @@ class Segmenter:
 
     def shield(self, text: str) -> str:
         """Break up any control token that `text` spells or begins, so that `seal` passes it by."""
-        while self._spelled.search(text):
-            text = self._spelled.sub(lambda found: found[0][0] + self._wedge + found[0][1:], text)
+        text = self.break_up(text, self._wedge)
         body = text.rstrip()
         return body + self._wedge + text[len(body) :] if body.endswith(self._openings) else text
+
+    def break_up(self, text: str, wedge: str) -> str:
+        """With `wedge` inside each control token that `text` spells."""
+        while self._spelled.search(text):
+            text = self._spelled.sub(lambda found: found[0][0] + wedge + found[0][1:], text)
+        return text
 
     def shield_key(self, key: str) -> str:
         """For the key of a tool's schema or arguments, of which a template may make a tag."""

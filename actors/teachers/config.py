@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from actors.config import FrozenConfig, TextConfig, WorkersConfig
-from actors.rewards.endpoint import EndpointConfig, url_problems
+from actors.rewards.address import url_problems
+from actors.rewards.endpoint import EndpointConfig
 from actors.rewards.rewarder import Fallback
 from actors.settings import REQUIRED, bounded
 

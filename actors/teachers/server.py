@@ -24,14 +24,12 @@ class LogprobServer:
     def __init__(self, config: ServedTeacherConfig, vocabulary: Vocabulary) -> None:
         self._config, self._role = config, vocabulary.role
         self._spellings = vocabulary.segmenter.spellings
-        base, mark, query = config.url.partition("?")
-        url = f"{base.rstrip('/').removesuffix('/completions')}/completions{mark}{query}"
         self._model = config.served_model or config.model
         advice = (
             f"Check {self._role}.url, which usually ends in /v1. If the server does not know the "
             f"model as {self._model!r}, set {self._role}.served_model"
         )
-        self._endpoint = Endpoint(self._role, url, config, advice)
+        self._endpoint = Endpoint(self._role, config, config.url, "/completions", advice)
         self._slots = asyncio.Semaphore(config.concurrency)
         # Connections belong to one loop, and calls come on any thread.
         self._loop = asyncio.new_event_loop()

@@ -169,10 +169,11 @@ def serve(
 ) -> None:
     """Offer the rewarders over HTTP."""
     from orchestrator.config.loader import load
-    from orchestrator.config.schema import RewardsConfig
+    from orchestrator.config.schema import ScoreConfig
     from orchestrator.rewarding.serve import serve as run_server
 
-    run_server(load(RewardsConfig, config, overrides or ()).rewards, host, port)
+    loaded = load(ScoreConfig, config, overrides or ())
+    run_server(loaded.rewards, host, port, policy=loaded.policy)
 
 
 @app.command()

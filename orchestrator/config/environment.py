@@ -2,24 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any
+
+from actors.settings import FromEnvironment
 
 _READS_ENVIRONMENT = re.compile(r"\$\{\s*oc\.env\s*:")
-
-
-class FromEnvironment(str):
-    """Behaves as its value, but is quoted and dumped as the expression that gave it."""
-
-    expression: str
-
-    @classmethod
-    def of(cls, value: str, expression: str) -> Self:
-        marked = cls(value)
-        marked.expression = expression
-        return marked
-
-    def __repr__(self) -> str:
-        return repr(self.expression)
 
 
 def as_written(text: str) -> str:

@@ -41,7 +41,7 @@ parley train sentiment run.steps=10 policy.lora.rank=8 'rollout.stop=["."]'
 - A reference or critic without a `model` has the policy's, and reads text as the policy does.
 - `parley check CONFIG` finds problems without loading weights. Add `--stage sft` or `--stage rm`
   for those stages, and `--cluster 2x8xH100` for [the memory plan](memory.md).
-- `score` and `serve` read only `rewards`.
+- `score` and `serve` need only `rewards`.
 
 `python -m orchestrator.config.manual > docs/config.md` writes this page from the config classes.
 """

@@ -107,7 +107,7 @@ class JobConfig(Section):
 
 @dataclass(kw_only=True)
 class RewardsConfig(Section):
-    """What `serve` needs."""
+    """The rewarders."""
 
     rewards: dict[str, RewarderConfig] = field(default_factory=dict)
     """The rewarders, by names of your choice. The weighted sum of their scores is the reward."""
@@ -127,7 +127,7 @@ class RewardsConfig(Section):
 
 @dataclass(kw_only=True)
 class ScoreConfig(RewardsConfig):
-    """What `score` takes from a run's config, so that rewarders see the prompts of training."""
+    """What `score` and `serve` take from a run's config, to read prompts as training does."""
 
     data: PromptConfig = field(default_factory=PromptConfig)
     policy: TextConfig | None = None

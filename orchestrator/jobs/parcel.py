@@ -9,7 +9,7 @@ from pathlib import Path
 
 from actors.config import TextConfig
 from actors.rewards.rules import imports
-from orchestrator.config.environment import FromEnvironment
+from actors.settings import FromEnvironment
 from orchestrator.config.files import locate, rewrite_files
 from orchestrator.config.loader import dump
 from orchestrator.config.schema import JobConfig

@@ -4,21 +4,20 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed import utils as fragments
 from torch import Tensor, nn
 
 from actors.config import TrainerConfig
-from actors.errors import InputError
+from actors.errors import Damaged, InputError
 from actors.models.placement import default_device, resolve_dtype
 from actors.rendezvous import World
 from actors.training.offloading import Offloader
+from actors.training.shards import MOMENTS, WEIGHTS, PendingSave, Slice
 from actors.training.world import join
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 # This op serves inference only, and compiling it at the first start takes most of a minute.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -98,6 +97,10 @@ class TrainingEngine:
         self._stage = config.zero_stage
         self._scales_loss = resolve_dtype(config.dtype) == torch.float16
         self._offloader = Offloader()
+        self._saves: WeakSet[PendingSave] = WeakSet()
+        self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.shapes = {name: tuple(p.shape) for name, p in self._trained.items()}
+        """Of the parameters that train, before sharding."""
         settings = deepspeed_config(config, world.size)
         deepspeed.init_distributed(dist.get_backend())
         if self._stage == 3:
@@ -111,7 +114,8 @@ class TrainingEngine:
             for buffer in model.buffers():  # DeepSpeed leaves these where they are.
                 buffer.data = buffer.data.to(self.device)
         else:
-            model.to(self.device)
+            for parameter in model.to(self.device).parameters():
+                parameter.data = parameter.data.contiguous()  # A slice has to be a view.
         self._adam = torch.optim.AdamW(
             [group | {"peak_lr": group["lr"]} for group in groups],
             betas=(config.betas[0], config.betas[1]),
@@ -122,7 +126,9 @@ class TrainingEngine:
             model=model, optimizer=self._adam, config=settings, dist_init_required=False
         )
         self._engine.train()
-        self._linked = False
+        for master in self._masters:  # Adam would wait for its first step, but a resume needs them.
+            state = {moment: torch.zeros_like(master) for moment in MOMENTS}
+            self._adam.state[master] = state | {"step": torch.zeros((), device=master.device)}
         if self._stage == 0:
             self._engine.enable_backward_allreduce = False  # See `_step_plain`.
 
@@ -136,6 +142,7 @@ class TrainingEngine:
 
     def step(self, lr_scale: float) -> float:
         """Apply the gradient, and return its norm: NaN if fp16 overflowed and nothing changed."""
+        self._detach_saves()
         for group in self._adam.param_groups:
             group["lr"] = group["peak_lr"] * lr_scale
         norm = self._step_plain() if self._stage == 0 else self._step_sharded()
@@ -148,11 +155,6 @@ class TrainingEngine:
     def _step_sharded(self) -> float:
         self._engine.step()
         applied = self._engine.was_step_applied()
-        if applied and self._stage < 3 and not self._linked:
-            # ZeRO 1 and 2 look for the moments once, after only the first group has stepped.
-            self._optimizer._hp_optimizer_states_linked = False
-            self._optimizer._lazy_init_hp_params_optimizer_state()
-            self._linked = True
         return float(self._engine.get_global_grad_norm()) if applied else math.nan
 
     def _step_plain(self) -> float:
@@ -187,43 +189,83 @@ class TrainingEngine:
         with deepspeed.zero.GatheredParameters(list(parameters), enabled=self._stage == 3):
             yield
 
-    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
-        """A weight or one of its Adam moments: whole, in fp32."""
+    def held(self, part: str) -> dict[str, Slice]:
+        """This rank's slices of the fp32 weights, or of one of Adam's moments. They are views."""
         self.wake()
-        if self._stage == 0:
-            if moment is None:
-                return parameter.detach()
-            state = self._adam.state.get(parameter)
-            return state[moment] if state else torch.zeros_like(parameter)
-        if moment is None:
-            return fragments.safe_get_full_fp32_param(parameter)  # type: ignore[no-any-return]
-        return fragments.safe_get_full_optimizer_state(parameter, moment)  # type: ignore[no-any-return]
+        slices = {}
+        for name, parameter in self._trained.items():
+            start, master, at = self._locate(parameter)
+            state = master if part == WEIGHTS else self._adam.state[master][part]
+            values = state.detach().view(-1)[at.start : at.stop]
+            slices[name] = Slice(self.shapes[name], start, values)
+        return slices
 
-    def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
-        """The inverse of `read`. A weight reaches the model at the next `step`."""
-        self.wake()
+    def _locate(self, parameter: Any) -> tuple[int, Tensor, range]:
+        """Where this rank's slice starts in the parameter; the master that holds it, and where."""
         if self._stage == 0:
-            self.read(parameter, moment).copy_(value)
-            return
+            return 0, parameter, range(parameter.numel())
         if self._stage == 3:
-            # DeepSpeed cuts the value into equal shards, and fails if they do not come out even.
-            shards = nn.functional.pad(value.flatten(), (0, -value.numel() % self.world.size))
-            value = shards.view(self.world.size, -1)[self.world.rank]
-            set_weight = fragments.safe_set_local_fp32_param
-            set_moment = fragments.safe_set_local_optimizer_state
-        else:
-            set_weight = fragments.safe_set_full_fp32_param
-            set_moment = fragments.safe_set_full_optimizer_state
-        if moment is None:
-            set_weight(parameter, value)
-        else:
-            set_moment(parameter, value, moment)
+            group, at, size = self._optimizer.grad_position[self._optimizer.get_param_id(parameter)]
+            own = range(parameter.ds_numel)[self.world.rank * size :][:size]  # Without padding.
+            return own.start, self._masters[group], range(at, at + len(own))
+        if (fragment := parameter._hp_mapping) is None:
+            return 0, self._masters[0], range(0)
+        place = fragment.hp_fragment_address
+        at = range(place.start, place.start + place.numel)
+        return fragment.lp_fragment_address.start, self._masters[fragment.param_group_index], at
+
+    @property
+    def _masters(self) -> list[Tensor]:
+        """The fp32 tensors that Adam updates."""
+        if self._stage == 0:
+            return list(self._trained.values())
+        if self._stage == 3:
+            return list(self._optimizer.fp32_partitioned_groups_flat)
+        return list(self._optimizer.single_partition_of_fp32_groups)
+
+    def begin_save(self, more: dict[str, dict[str, Slice]]) -> PendingSave:
+        """The slices that this rank owns, and `more` parts. It lasts through later updates."""
+        parts = {part: self.held(part) for part in (WEIGHTS, *MOMENTS)}
+        if not self.counters["updates"]:
+            parts = {WEIGHTS: parts[WEIGHTS]}
+        if self._stage == 0:  # Every rank holds everything, so they divide the writing.
+            for slices in parts.values():
+                for name, whole in slices.items():
+                    slices[name] = whole.share(self.world.rank, self.world.size)
+        save = PendingSave(parts | more)
+        self._saves.add(save)
+        return save
+
+    def _detach_saves(self) -> None:
+        for save in self._saves:
+            save.detach()
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        """For writing into what is `held`. If one rank finds damage, all raise it."""
+        self.wake()
+        self._detach_saves()
+        damage, everywhere = None, [None] * self.world.size
+        try:
+            yield
+        except Damaged as error:
+            damage = str(error)
+        dist.all_gather_object(everywhere, damage)
+        if found := next(filter(None, everywhere), None):
+            raise Damaged(found)
+        if self._stage == 3:
+            self._engine.empty_partition_cache()
+            for group in range(len(self._masters)):
+                self._optimizer._reassign_or_swap_out_partitioned_parameters(group)
+            self._optimizer.checkpoint_event_epilogue()
+        elif self._stage:
+            self._optimizer.update_lp_params()
 
     @property
     def counters(self) -> dict[str, Any]:
         """The optimizer's state apart from its tensors."""
         self.wake()
-        updates = max((int(state["step"]) for state in self._adam.state.values()), default=0)
+        updates = max(int(state["step"]) for state in self._adam.state.values())
         return {"updates": updates, "loss_scale": self._loss_scale_state()}
 
     @counters.setter
@@ -252,6 +294,7 @@ class TrainingEngine:
         DeepSpeed's `offload_states` would not do: it leaves LoRA's frozen weights behind, and under
         ZeRO 3 it refuses every optimizer but its own.
         """
+        self._detach_saves()
         if self._stage == 3 and not self._offloader:
             self._engine.empty_partition_cache()
         self._offloader.offload(self._tensors(), self.device)
@@ -266,10 +309,8 @@ class TrainingEngine:
             yield getattr(parameter, "ds_tensor", parameter)
         for state in self._adam.state.values():
             yield from (state[moment] for moment in MOMENTS)
+        yield from self._masters
         if self._stage == 3:
-            yield from self._optimizer.fp32_partitioned_groups_flat
             yield from self._optimizer.grad_partitions_flat_buffers.values()
             buckets = self._optimizer.ipg_buckets.values()
             yield from (bucket.buffer for bucket in buckets if bucket.buffer is not None)
-        elif self._stage:
-            yield from self._optimizer.single_partition_of_fp32_groups

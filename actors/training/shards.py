@@ -1,70 +1,157 @@
-"""A trainer's files in a checkpoint.
+"""A trainer's state in a checkpoint: slices of tensors, under their parameters' names.
 
-Every tensor is stored whole and in fp32, under its parameter's name. Ranks only divide the
-writing, so any number of them, at any ZeRO stage, can read the result. So can `parley export`.
+A rank writes the slices that it owns, and reads those that it needs out of whichever files hold
+them. So any number of ranks, at any ZeRO stage, can read what any other wrote.
 """
 
-import os
+import math
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
 
-from safetensors import safe_open
-from safetensors.torch import save_file
+import numpy as np
+import torch
 from torch import Tensor
 
-from actors.checksums import file_checksum
-from actors.progress import report_progress
+from actors import storage
+from actors.errors import Damaged
+from actors.storage import Location
+from actors.training import slice_file
+from actors.training.slice_file import Block, Extent, SliceFile, overlap
 
+WEIGHTS = "weights"
+MOMENTS = ("exp_avg", "exp_avg_sq")
 STANDARDIZER = "standardizer"
 """The part that holds the statistics of a head's input, if it has any."""
 
+_READERS = 4  # On an object store, each read waits for the network.
 
-def write(folder: Path, rank: int, parts: dict[str, dict[str, Tensor]]) -> dict[str, str]:
-    """Move each part into a file, durably. Returns each file's checksum by name."""
-    folder.mkdir(exist_ok=True)
-    checksums = {}
-    for part in list(parts):
-        path = folder / f"{part}-{rank:05}.safetensors"
-        save_file(parts.pop(part), path)
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-        checksums[path.name] = file_checksum(path)
-    return checksums
+
+@dataclass(frozen=True)
+class Slice:
+    """Consecutive numbers of a flattened tensor."""
+
+    shape: tuple[int, ...]
+    """Of the whole tensor."""
+    start: int
+    values: Tensor
+    """[numbers] A view of where they are kept, on any device."""
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> Self:
+        return cls(tuple(tensor.shape), 0, tensor.detach().view(-1))
+
+    @property
+    def numbers(self) -> range:
+        return range(self.start, self.start + len(self.values))
+
+    def within(self, numbers: range) -> Self:
+        """Some of its own numbers."""
+        values = self.values[numbers.start - self.start : numbers.stop - self.start]
+        return replace(self, start=numbers.start, values=values)
+
+    def share(self, rank: int, ranks: int) -> Self:
+        size = math.ceil(len(self.values) / ranks)
+        return self.within(self.numbers[rank * size : (rank + 1) * size])
+
+
+class PendingSave:
+    """A rank's slices at one moment, by part and name. They are copied only if they must be."""
+
+    def __init__(self, parts: dict[str, dict[str, Slice]]) -> None:
+        self._parts = parts
+        self._detached = False
+        self._lock = threading.Lock()
+
+    def detach(self) -> None:
+        """Copy the parts that are not yet written to the host, because the state will change."""
+        with self._lock:
+            if not self._detached:
+                for slices in self._parts.values():
+                    for name, live in slices.items():
+                        slices[name] = replace(live, values=live.values.to("cpu", copy=True))
+            self._detached = True
+
+    def write(self, folder: Location, rank: int) -> dict[str, str]:
+        """Move each part into a file, from any thread. Returns each file's checksum by name."""
+        checksums = {}
+        try:
+            for part in list(self._parts):
+                name = f"{part}-{rank:05}.safetensors"
+                extents = {k: Extent(s.shape, s.numbers) for k, s in self._parts[part].items()}
+                fetch = partial(self._fetch, part)
+                checksums[name] = slice_file.write(folder / name, extents, fetch)
+                with self._lock:
+                    del self._parts[part]
+        finally:
+            self._parts = {}
+        return checksums
+
+    def _fetch(self, part: str, name: str, numbers: range) -> memoryview:
+        with self._lock:
+            values = self._parts[part][name].within(numbers).values
+            return values.to("cpu", torch.float32, copy=True).view(torch.uint8).numpy().data
 
 
 class Part(Mapping[str, Tensor]):
-    """The tensors of one part, from the files of all ranks, read one at a time."""
+    """The tensors of one part, from the files of all ranks. Nothing is read until it is wanted."""
 
     def __init__(
-        self, folder: Path, part: str, rename: Callable[[str], str | None] = lambda name: name
+        self, folder: Location, part: str, rename: Callable[[str], str | None] = lambda name: name
     ) -> None:
         """`rename` gives a saved tensor's name in the model, or None to leave it out."""
-        paths = sorted(folder.glob(f"{part}-*.safetensors"))
-        files: list[Any] = [safe_open(path, "pt") for path in paths]
-        self._files = {
-            name: (file, saved)
-            for file in files
-            for saved in file.keys()  # noqa: SIM118
-            if (name := rename(saved))
-        }
+        self._where = folder / f"{part}-*"
+        names = [name for name in storage.names(folder) if name.startswith(f"{part}-")]
+        with ThreadPoolExecutor(_READERS) as readers:
+            self._files = list(readers.map(SliceFile, [folder / name for name in names]))
+        shapes = {key: e.shape for file in self._files for key, e in file.extents.items()}
+        self._saved_as = {name: key for key in shapes if (name := rename(key))}
+        self._shapes = {name: shapes[key] for name, key in self._saved_as.items()}
 
     def mismatches(self, shapes: Mapping[str, Sequence[int]]) -> list[str]:
         """The names that only one side has, or that have another shape here."""
-        own = {
-            (name, tuple(f.get_slice(key).get_shape())) for name, (f, key) in self._files.items()
-        }
         wanted = {(name, tuple(shape)) for name, shape in shapes.items()}
-        return sorted({name for name, _ in own ^ wanted})
+        return sorted({name for name, _ in wanted ^ self._shapes.items()})
+
+    def fill(self, slices: Mapping[str, Slice]) -> None:
+        """Read into these, in their own precision."""
+        for name, wanted in slices.items():
+            self._require(name, wanted.numbers)
+        targets = {self._saved_as[name]: wanted for name, wanted in slices.items()}
+        numbers = {key: wanted.numbers for key, wanted in targets.items()}
+
+        def read(file: SliceFile, request: list[Block]) -> None:
+            for block, data in zip(request, file.read(request), strict=True):
+                values = torch.from_numpy(np.frombuffer(data, np.float32).copy())
+                target = targets[block.name]
+                found = Slice(target.shape, block.numbers.start, values)
+                both = overlap(found.numbers, target.numbers)
+                target.within(both).values.copy_(found.within(both).values)
+
+        work = [(file, request) for file in self._files for request in file.requests(numbers)]
+        with ThreadPoolExecutor(_READERS) as readers:
+            list(readers.map(lambda each: read(*each), work))
+
+    def _require(self, name: str, numbers: range) -> None:
+        key = self._saved_as.get(name, "")
+        held = [file.extents[key].numbers for file in self._files if key in file.extents]
+        if not held or sum(len(overlap(each, numbers)) for each in held) != len(numbers):
+            raise Damaged(f"{self._where} does not hold all of {name}: a file is missing")
 
     def __getitem__(self, name: str) -> Tensor:
-        file, saved = self._files[name]
-        tensor: Tensor = file.get_tensor(saved)
-        report_progress()
+        """Whole, in fp32."""
+        tensor = torch.empty(self._shapes[name], dtype=torch.float32)
+        self.fill({name: Slice.whole(tensor)})
         return tensor
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._shapes
+
     def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+        return iter(self._shapes)
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(self._shapes)

@@ -5,9 +5,10 @@ import math
 from dataclasses import replace
 
 import pytest
+import torch.distributed as dist
 
 from actors.config import TrainerConfig
-from actors.errors import InputError, RunError
+from actors.errors import Damaged, InputError, RunError
 from actors.models.loading import load_language_model
 from actors.training.trainer import Trainer
 from tests.training import roles
@@ -20,6 +21,24 @@ def train(world, role, model, steps=2, resume=None, save_to=None, **settings):
     updates = [roles.update(trainer) for _ in range(steps)]
     counters = roles.save(trainer, save_to) if save_to else None
     return {"weights": roles.weights(trainer), "updates": updates, "counters": counters}
+
+
+def fall_back(world, model, folder):
+    """The error of a damaged checkpoint, and how far the one before it is from what it saved."""
+    policy = roles.build("policy", model, world, zero_stage=3)
+    earlier, before = roles.save(policy, folder / "earlier"), roles.weights(policy)
+    roles.update(policy)
+    later = roles.save(policy, folder / "later")
+    if world.rank == 1:
+        path = folder / "later/exp_avg-00001.safetensors"
+        with path.open("r+b") as file:
+            file.seek(path.stat().st_size // 2)
+            file.write(b"rot!")
+    dist.barrier()
+    with pytest.raises(Damaged) as raised:
+        policy.load(folder / "later", later)
+    policy.load(folder / "earlier", earlier)
+    return str(raised.value), roles.distance(roles.weights(policy), before)
 
 
 def step_on(world, model, batches, **settings):

@@ -5,7 +5,6 @@ import threading
 
 import pytest
 
-from actors.checksums import file_checksum
 from actors.config import LoraConfig
 from actors.errors import InputError, RunError
 from actors.training import shards
@@ -45,16 +44,27 @@ def test_a_trainer_continues_exactly_whatever_it_did_before_loading(role, settin
         close(two_more(loader), history, 0 if loader.engine.device.type == "cpu" else 1e-6)
 
 
-def test_training_may_go_on_while_the_files_are_written(tmp_path):
-    trainer, busy_disk = roles.build("policy", tiny_model(), zero_stage=0), threading.Event()
+@pytest.mark.parametrize(
+    ("stage", "meanwhile"),
+    [
+        (0, lambda trainer, _: roles.update(trainer)),
+        (3, lambda trainer, _: trainer.sleep()),
+        (2, lambda trainer, initial: trainer.load(*initial)),
+    ],
+    ids=["update", "sleep", "load"],
+)
+def test_work_may_go_on_while_the_files_are_written(stage, meanwhile, tmp_path):
+    trainer, busy_disk = roles.build("policy", tiny_model(), zero_stage=stage), threading.Event()
+    initial = (tmp_path / "initial", roles.save(trainer, tmp_path / "initial"))
+    roles.update(trainer)
     before = roles.weights(trainer)
     trainer._writer.submit(busy_disk.wait, 60)
     trainer.save(tmp_path)
-    roles.update(trainer)
+    meanwhile(trainer, initial)
     assert trainer.saved() is None
     busy_disk.set()
     trainer._writer.shutdown()
-    assert trainer.saved() == {path.name: file_checksum(path) for path in tmp_path.iterdir()}
+    assert set(trainer.saved()) == {path.name for path in tmp_path.glob("*.safetensors")}
     saved = shards.Part(tmp_path, "weights")
     roles.same({name.removeprefix("pretrained."): saved[name] for name in saved}, before)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from actors.bridge import Row
 from actors.config import LoraConfig, LossConfig, TrainerConfig
@@ -132,17 +133,33 @@ def test_five_samples_and_then_one_on_two_zero3_ranks(two_ranks, budget):
     close(results[0][1], plain.gradients(model, 0.9 * sum(losses) + losses[0]))
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_two_ranks_resume_on_one_and_one_on_two(two_ranks, stage, tmp_path):
-    run = ("policy", tiny_model(**ODD))
-    first = two_ranks(ranks.train, *run, save_to=tmp_path / "a", zero_stage=stage)[0]
-    resume = (tmp_path / "a", first["counters"])
-    second = ranks.train(ALONE, *run, resume=resume, save_to=tmp_path / "b", zero_stage=stage)
-    resume = (tmp_path / "b", second["counters"])
-    last = two_ranks(ranks.train, *run, resume=resume, zero_stage=stage)
-    expected = ranks.train(ALONE, *run, steps=6, zero_stage=0)["weights"]
-    for rank in last:
+def test_each_layout_goes_on_from_what_another_wrote(two_ranks, tmp_path):
+    run, resume = ("policy", tiny_model(**ODD)), None
+    layouts = [(2, 3, "none"), (2, 0, "none"), (2, 2, "optimizer"), (1, 3, "none")]
+    layouts += [(2, 1, "none"), (2, 3, "parameters")]
+    for index, (count, stage, offload) in enumerate(layouts):
+        folder, call = tmp_path / str(index), two_ranks if count == 2 else one_rank
+        results = call(ranks.train, *run, 1, resume, folder, zero_stage=stage, offload=offload)
+        resume = (folder, results[0]["counters"])
+        # Every number is stored once, and the ranks store about equally many.
+        stored = [load_file(path) for path in folder.glob("exp_avg-*")]
+        sizes = [sum(t.numel() for t in each.values() if t.is_floating_point()) for each in stored]
+        assert sum(sizes) == sum(weight.numel() for weight in results[0]["weights"].values())
+        assert max(sizes) < 1.05 * sum(sizes) / count
+    expected = ranks.train(ALONE, *run, steps=len(layouts), zero_stage=0)["weights"]
+    for rank in results:
         close(rank["weights"], expected)
+
+
+def one_rank(function, *args, **settings):
+    return [function(ALONE, *args, **settings)]
+
+
+def test_damage_that_one_rank_finds_is_raised_by_all_and_they_can_load_again(two_ranks, tmp_path):
+    first, second = two_ranks(ranks.fall_back, tiny_model(), tmp_path)
+    assert first[0] == second[0]
+    assert f"{tmp_path}/later/exp_avg-00001.safetensors is damaged" in first[0]
+    assert first[1] == second[1] == 0
 
 
 @pytest.mark.parametrize(("family", "stage"), [("gpt2", 3), ("llama", 2)])

@@ -18,9 +18,9 @@ from actors.models.placement import resolve_dtype
 from actors.models.ragged import Outputs
 from actors.progress import report_progress
 from actors.rendezvous import World
-from actors.training import shards
-from actors.training.engine import MOMENTS, NonFiniteGradient, TrainingEngine, runs_here
-from actors.training.micro_batch import FILLER, MicroBatch
+from actors.training.engine import NonFiniteGradient, TrainingEngine, runs_here
+from actors.training.micro_batch import MicroBatch
+from actors.training.shards import MOMENTS, STANDARDIZER, WEIGHTS, Part, Slice
 from actors.training.ulysses import Ulysses
 from actors.types.batches import Update
 
@@ -46,8 +46,6 @@ class Trainer:
         self.meter = model.meter
         self.updates = 0
         """Optimizer steps since it started or loaded a checkpoint."""
-        self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._shapes = {name: p.shape for name, p in self._trained.items()}  # Before sharding.
         self.engine = TrainingEngine(
             model, _parameter_groups(model, config, head_lr), config, world
         )
@@ -139,20 +137,12 @@ class Trainer:
             report_progress()
 
     def save(self, folder: Path) -> dict[str, Any]:
-        """Copy the state, start writing it in the background, and return what is not a tensor."""
-        counters, world = self.engine.counters, self.engine.world
-        kinds = [None, *MOMENTS] if counters["updates"] else [None]
-        parts: dict[str, dict[str, Tensor]] = {kind or "weights": {} for kind in kinds}
-        for index, (name, parameter) in enumerate(self._trained.items()):
-            for kind in kinds:
-                whole = self.engine.read(parameter, kind)
-                if index % world.size == world.rank:
-                    parts[kind or "weights"][name] = whole.to("cpu", copy=True).contiguous()
-            report_progress()
-        if world.rank == 0 and (standardizer := getattr(self.model, "standardizer", None)):
-            parts[shards.STANDARDIZER] = {k: v.cpu() for k, v in vars(standardizer).items()}
-        self._saving = self._writer.submit(shards.write, folder, world.rank, parts)
-        return counters | {"dtype": self.precision()}
+        """Start writing this rank's share of the state. Returns what is not a tensor."""
+        rank, more = self.engine.world.rank, {}
+        if rank == 0 and (standardizer := getattr(self.model, "standardizer", None)):
+            more[STANDARDIZER] = {k: Slice.whole(v) for k, v in vars(standardizer).items()}
+        self._saving = self._writer.submit(self.engine.begin_save(more).write, folder, rank)
+        return self.engine.counters | {"dtype": self.precision()}
 
     def flush(self) -> None:
         """Wait until the last `save` has let go of its copy. `saved` tells how it ended."""
@@ -169,28 +159,28 @@ class Trainer:
         return self._saving.result()
 
     def load(self, folder: Path, counters: dict[str, Any]) -> None:
+        """After `Damaged`, the state is partly overwritten, and only another `load` mends it."""
         self._kept, self.updates = {}, 0
-        weights = shards.Part(folder, "weights", self.model.current_name)
-        if odd := weights.mismatches(self._shapes):
-            raise InputError(
-                f"{self.role}: the checkpoint and the model disagree about {len(odd)} trained "
-                f"tensors, such as {odd[0]}. Use the config that the run began with."
-            )
-        for name, parameter in self._trained.items():
-            self.engine.write(parameter, weights[name].to(self.engine.device))
-        if hasattr(self.model, "standardizer"):
-            # A head that was saved without one has trained on the hidden states as they are.
-            saved = shards.Part(folder, shards.STANDARDIZER)
-            statistics = {name: saved[name].to(self.engine.device, copy=True) for name in saved}
-            self.model.standardizer = Standardizer(**statistics) if statistics else None
-        # A step of size zero publishes the weights to every rank, and makes room for the moments.
-        self.engine.backward(_first(self.engine(FILLER)).sum() * 0)
-        self.engine.step(lr_scale=0)
-        for moment in MOMENTS:
-            part = shards.Part(folder, moment, self.model.current_name)
-            for name, parameter in self._trained.items():
-                value = part[name] if counters["updates"] else torch.zeros_like(weights[name])
-                self.engine.write(parameter, value.to(self.engine.device), moment)
+        with self.engine.restoring():
+            weights = Part(folder, WEIGHTS, self.model.current_name)
+            if odd := weights.mismatches(self.engine.shapes):
+                raise InputError(
+                    f"{self.role}: the checkpoint and the model disagree about {len(odd)} trained "
+                    f"tensors, such as {odd[0]}. Use the config that the run began with."
+                )
+            weights.fill(self.engine.held(WEIGHTS))
+            for moment in MOMENTS:
+                slices = self.engine.held(moment)
+                if counters["updates"]:
+                    Part(folder, moment, self.model.current_name).fill(slices)
+                else:
+                    for each in slices.values():
+                        each.values.zero_()
+            if hasattr(self.model, "standardizer"):
+                # A head that was saved without one has trained on the hidden states as they are.
+                saved = Part(folder, STANDARDIZER)
+                statistics = {name: saved[name].to(self.engine.device) for name in saved}
+                self.model.standardizer = Standardizer(**statistics) if statistics else None
         self.engine.counters = counters
 
     def empty_cache(self) -> None:

@@ -11,8 +11,9 @@ from typing import Any, Self
 
 from actors.checksums import file_checksum
 from actors.errors import Damaged, InputError
+from actors.training import slice_file
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class Checkpoint:
                     f"{FORMAT}. Upgrade Parley."
                 )
             for name, checksum in manifest["files"].items():
-                if file_checksum(path / name) != checksum:
+                if manifest["format"] > 1 and name.endswith(".safetensors"):
+                    slice_file.verify(path / name, checksum, blocks=True)
+                elif file_checksum(path / name) != checksum:
                     raise Damaged(f"{path / name} is damaged: its checksum does not match")
         except OSError as error:
             raise Damaged(f"{error.filename} cannot be read: {error.strerror}") from None

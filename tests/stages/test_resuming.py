@@ -18,7 +18,7 @@ from actors.roles.policy import Policy
 from actors.roles.reference import Reference
 from actors.roles.rollout import Rollout
 from actors.rollout.transformers_engine import TransformersEngine
-from actors.training import shards
+from actors.training.shards import PendingSave
 from orchestrator.checkpoint.best import Evaluation
 from orchestrator.clients.rewarder import RewarderClient
 from orchestrator.cluster.in_process import InProcessWorker
@@ -173,7 +173,7 @@ def test_the_loss_of_any_worker_changes_nothing(
 
 
 def test_a_background_save_that_fails_is_reported_and_not_counted(tmp_path, monkeypatch):
-    sabotage(monkeypatch, shards, "write", 2, OSError("No space left on device"))
+    sabotage(monkeypatch, PendingSave, "write", 2, OSError("No space left on device"))
     run = Fragile(tmp_path).finish("run.steps=2", status=1)
     assert "the checkpoint of step 2 was not saved: critic" in run.output
     assert "Step 2 is saved" in run.output, "by a second attempt"
@@ -247,7 +247,7 @@ def test_a_best_step_that_was_not_saved_does_not_displace_the_one_before(tmp_pat
         return Evaluation({}, next(scores), "basis")
 
     monkeypatch.setattr(PPO, "evaluate", evaluate)
-    sabotage(monkeypatch, shards, "write", 3, OSError("No space left on device"))
+    sabotage(monkeypatch, PendingSave, "write", 3, OSError("No space left on device"))
     run = Fragile(tmp_path).finish("eval.every=1", "checkpoint.keep=1", "run.steps=3", status=1)
     assert sorted(each.name for each in run.dir.glob("checkpoints/*")) == [
         "step-000001",

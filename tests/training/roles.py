@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from actors.bridge import PolicyCodec, Row, Vocabulary
 from actors.config import CriticConfig, LossConfig, PolicyConfig, RolloutConfig, TrainerConfig
@@ -90,8 +91,14 @@ def weights(trainer):
 
 def gradients(trainer):
     """After the first update, Adam's first moment is a tenth of the gradient."""
-    named = trainer.model.pretrained.named_parameters()
-    return {n: 10 * trainer.engine.read(p, "exp_avg").cpu() for n, p in named if p.requires_grad}
+    ranks = [None] * trainer.engine.world.size
+    held = trainer.engine.held("exp_avg")
+    dist.all_gather_object(ranks, {n: (s.start, s.values.cpu().clone()) for n, s in held.items()})
+    whole = {name: torch.full(each.shape, torch.nan) for name, each in held.items()}
+    for slices in ranks:
+        for name, (start, values) in slices.items():
+            whole[name].view(-1)[start : start + len(values)] = 10 * values
+    return {name.removeprefix("pretrained."): tensor for name, tensor in whole.items()}
 
 
 def save(trainer, folder):

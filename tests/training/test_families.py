@@ -5,11 +5,10 @@ from pathlib import Path
 
 import peft
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from actors.bridge import Row
 from actors.config import LoraConfig
-from actors.training import shards
 from actors.training.export import Export, export_checkpoint
 from actors.types.batches import Weighted
 from benchmarks.families.roles import plain_model
@@ -91,7 +90,8 @@ def test_a_wrappers_checkpoint_from_an_earlier_release_resumes_and_exports(famil
     earlier = plain.language_model(folder)
     disturb(earlier)
     weights = {f"pretrained.{name}": tensor for name, tensor in plain.weights(earlier).items()}
-    shards.write(tmp_path / "saved", 0, {"weights": weights})
+    (tmp_path / "saved").mkdir()
+    save_file(weights, tmp_path / "saved/weights-00000.safetensors")
     policy = roles.build("policy", folder, zero_stage=0)
     policy.load(tmp_path / "saved", {"updates": 0, "loss_scale": {}})
     export = Export("policy", tmp_path / "saved", policy.config, [], False, None)

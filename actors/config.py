@@ -64,6 +64,18 @@ def _crowding(config: WorkersConfig) -> Iterator[str]:
 
 
 @dataclass(kw_only=True)
+class RopeScalingConfig(Section):
+    """A longer context than the model's config gives, under transformers' names."""
+
+    rope_type: Literal["yarn", "linear"] = "yarn"
+    """How the positions are scaled."""
+    factor: float = bounded(REQUIRED, at_least=1, at_most=1024)
+    """The context becomes this many times the original one."""
+    original_max_position_embeddings: int | None = bounded(None, at_least=2, at_most=2**24)
+    """The context that the model was trained on. Null: what its config says."""
+
+
+@dataclass(kw_only=True)
 class TextConfig(Section):
     """How a role turns text into its own ids."""
 
@@ -83,6 +95,8 @@ class TextConfig(Section):
     """For templates that know no tools: write tools, calls and results into the turns' text."""
     max_length: int | None = bounded(None, at_least=2)
     """Context limit in tokens. Null: the model's own."""
+    rope_scaling: RopeScalingConfig | None = None
+    """Scale the model's RoPE, as with YaRN. The policy's applies to its engines and its export."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
 

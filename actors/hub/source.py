@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from actors.config import TextConfig
 from actors.errors import InputError
-from actors.hub import files
+from actors.hub import files, rope_scaling
 
 ADAPTER_SETTINGS = "parley_config.json"
 """In an adapter folder: the settings in which the adapted model differs from its base."""
@@ -90,6 +90,7 @@ class ModelSource:
         description = files.find(location, "adapter_config.json", revision)
         if description is None:
             settings = _read_config(role, location, revision, trusted)
+            rope_scaling.apply(role, settings, config.rope_scaling)
             return cls(location, None, location, settings, _is_causal(settings), trusted, revision)
 
         named = files.read_json(description)
@@ -102,6 +103,7 @@ class ModelSource:
         of_base = f"{role} (base of the adapter {location!r})"
         settings = _read_config(of_base, base, base_revision, trusted)
         _apply_adapter(role, location, revision, settings)
+        rope_scaling.apply(role, settings, config.rope_scaling)
         own_tokenizer = any(
             files.find(location, name, revision)
             for name in ("tokenizer.json", "tokenizer_config.json")
@@ -185,8 +187,9 @@ def _apply_adapter(role: str, adapter: str, revision: str | None, settings: Any)
     rows = [shape[0] for key, shape in shapes.items() if _VOCABULARY_MATRIX.search(key)]
     text.vocab_size = max(rows, default=text.vocab_size)
     if changes := files.find(adapter, ADAPTER_SETTINGS, revision):
+        of_text = ("vocab_size", "pad_token_id", *rope_scaling.KEYS)
         for key, value in files.read_json(changes).items():
-            setattr(text if key in ("vocab_size", "pad_token_id") else settings, key, value)
+            setattr(text if key in of_text else settings, key, value)
 
 
 def _is_causal(settings: Any) -> bool:

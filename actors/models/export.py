@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from actors.errors import InputError
-from actors.hub import files
+from actors.hub import files, rope_scaling
 from actors.hub.source import ADAPTER_SETTINGS
 from actors.models import lora, naming, tuning
 from actors.models.modules import OFFSET_KEY, HeadModel, RoleModel, head_names
@@ -100,6 +100,7 @@ def _write_adapter(model: RoleModel, folder: Path, changes: dict[str, Any]) -> N
     tensors = {f"base_model.model.{name}": tensor.contiguous() for name, tensor in trained.items()}
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     changes = {"vocab_size": pretrained.config.get_text_config().vocab_size} | changes
+    changes |= rope_scaling.settings_of(source.config)
     (folder / ADAPTER_SETTINGS).write_text(json.dumps(changes, indent=2) + "\n")
     if not isinstance(model, HeadModel) and pretrained.can_generate():
         _mend_generation_config(pretrained)

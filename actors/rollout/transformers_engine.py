@@ -50,6 +50,7 @@ class TransformersEngine(Offloadable):
         frozen = FrozenConfig(
             model=policy.model,
             revision=policy.revision,
+            rope_scaling=policy.rope_scaling,
             dtype=policy.dtype,
             trust_remote_code=policy.trust_remote_code,
             packing=False,

@@ -1,5 +1,6 @@
 """Sampling with vLLM."""
 
+import copy
 import itertools
 import os
 import sysconfig
@@ -12,6 +13,7 @@ import torch
 
 from actors.bridge import PolicyCodec
 from actors.config import PolicyConfig, RolloutConfig
+from actors.hub import rope_scaling
 from actors.hub.source import ModelSource
 from actors.models.placement import default_device, resolve_dtype
 from actors.rollout.engine import Generation
@@ -37,10 +39,14 @@ def engine_arguments(
     config: RolloutConfig, policy: PolicyConfig, longest: int, on_gpu: bool
 ) -> dict[str, Any]:
     source = ModelSource.resolve("policy", policy)
+    text = source.config.get_text_config()
+    trained = {"vocab_size": text.vocab_size} | rope_scaling.settings_of(source.config)
+    if longest > (getattr(text, "max_position_embeddings", None) or longest):  # By max_length.
+        trained["max_position_embeddings"] = longest
     arguments: dict[str, Any] = {
         "model": source.base,
         "revision": source.revision,
-        "hf_overrides": partial(_as_trained, source.config.get_text_config().vocab_size),
+        "hf_overrides": partial(_as_trained, trained),
         "language_model_only": True,
         "trust_remote_code": policy.trust_remote_code,
         "load_format": "dummy",  # Every weight comes from the trainer.
@@ -68,9 +74,11 @@ def engine_arguments(
     return arguments | config.engine_args
 
 
-def _as_trained(vocab_size: int, config: Any) -> Any:
-    """An adapter may have grown the vocabulary, and the trainer sends no quantized weights."""
-    config.get_text_config().vocab_size = vocab_size
+def _as_trained(settings: dict[str, Any], config: Any) -> Any:
+    """vLLM reads the base model's files. The trainer's `settings` may differ from those, and it
+    sends no quantized weights.
+    """
+    config.get_text_config().update(copy.deepcopy(settings))
     for each in (config, config.get_text_config()):
         each.head_dtype = "float32"  # bf16 would round a logit of 20 to a multiple of 0.125.
         vars(each).pop("quantization_config", None)

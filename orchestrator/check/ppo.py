@@ -14,6 +14,7 @@ from actors.bridge.codec import Codec
 from actors.bridge.markup import Markup
 from actors.config import ModelConfig, TextConfig
 from actors.errors import InputError
+from actors.hub.rope_scaling import yarn_length
 from actors.hub.source import ModelSource, fixed_rope_length
 from actors.rewards import Rewarder, rewarder_class
 from actors.rewards.kinds.model import ModelRewarder
@@ -155,8 +156,13 @@ def _require_k1(config: TrainConfig) -> None:
 
 
 def _context_in_vllm(config: TrainConfig, context: int) -> int:
-    """vLLM chooses LongRoPE's factors by the length limit, and transformers by each sample."""
-    fixed = fixed_rope_length(ModelSource.resolve("policy", config.policy).config) or context
+    """vLLM chooses LongRoPE's factors by the length limit, and transformers by each sample.
+
+    Its table of rotations also ends where YaRN's range does, whatever `max_length` says.
+    """
+    model = ModelSource.resolve("policy", config.policy).config
+    context = min(context, yarn_length(model) or context)
+    fixed = fixed_rope_length(model) or context
     longest = config.rollout.max_new_tokens + (config.data.max_prompt_tokens or 1)
     if fixed < longest <= context:
         raise InputError(

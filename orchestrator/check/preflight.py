@@ -114,6 +114,7 @@ class Preflight:
             config.revision,
             config.template,
             config.max_length,
+            repr(config.rope_scaling),
             config.trust_remote_code,
         )
         if key in self._loaded:
@@ -138,6 +139,7 @@ class Preflight:
             "template": trained.template and self.roles[role].vocabulary.tokenizer.chat_template,
             "trust_remote_code": trained.trust_remote_code,
             "lora": trained.lora and asdict(trained.lora),
+            "rope_scaling": trained.rope_scaling and asdict(trained.rope_scaling),
             "add_tokens": getattr(trained, "add_tokens", []),
         }
         identity, data = self.identity, self.train.digest()

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from actors.config import LoraConfig, TrainerConfig
+from actors.config import LoraConfig, RopeScalingConfig, TrainerConfig
 from actors.errors import InputError
 from actors.hub.source import ModelSource
 from actors.training.export import Export, export_checkpoint
@@ -20,6 +20,8 @@ def describe_export(checkpoint: Checkpoint) -> Export:
     model = dict(manifest["model"])
     role = trained_role(manifest["stage"])
     add_tokens, lora = model.pop("add_tokens"), model.pop("lora")
+    if model.get("rope_scaling"):
+        model["rope_scaling"] = RopeScalingConfig(**model["rope_scaling"])
     dtype = manifest["trainers"][role]["dtype"]
     config = TrainerConfig(**model, lora=lora and LoraConfig(**lora), dtype=dtype)
     return Export(

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import MISSING, Field, fields
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from actors.config import LoraConfig, ModelConfig, TrainerConfig, WorkersConfig
+from actors.config import LoraConfig, ModelConfig, RopeScalingConfig, TrainerConfig, WorkersConfig
 from actors.rewards import RewarderConfig, kinds, rewarder_class
 from actors.rewards.endpoint import EndpointConfig
 from actors.settings import REQUIRED, Section
@@ -50,6 +50,7 @@ _SHARED: dict[type[Section], str] = {
     ModelConfig: "Model settings",
     TrainerConfig: "Trainer settings",
     LoraConfig: "LoRA settings",
+    RopeScalingConfig: "RoPE scaling settings",
     OverlongPenalty: "Overlong penalty settings",
     SourcesConfig: "Source settings",
     RewarderConfig: "Rewarder settings",

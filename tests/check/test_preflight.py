@@ -81,6 +81,13 @@ def test_samples_stay_within_the_length_up_to_which_vllm_agrees_on_longrope():
     assert found("vllm", 32, short=8.0).problems == []
 
 
+@pytest.mark.vllm
+def test_samples_stay_within_the_range_of_yarn_for_which_vllm_has_rotations():
+    policy = {"rope_scaling": {"factor": 2}, "max_length": 1000}
+    for engine, context in (("vllm", 256), ("transformers", 1000)):
+        assert ppo(policy=policy, rollout={"engine": engine}).max_prompt_tokens == context - 8
+
+
 @pytest.mark.parametrize("name", ["chat", "grpo", "sft", "rm"])
 def test_a_recipe_that_needs_no_earlier_stage_passes(name):
     found = check(load(STAGES.get(name, TrainConfig), name))

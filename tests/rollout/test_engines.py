@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from actors.config import LoraConfig
+from actors.config import LoraConfig, RopeScalingConfig
 from actors.errors import RunError
 from actors.models.lora import plain_tensors
 from actors.types.trajectory import Key, Request, Sampling
@@ -60,6 +60,21 @@ def test_the_engine_follows_large_updates(pair, family, settings):
     after = both.sample(PROMPTS)
     assert both.gap(after) < EXACT
     assert {sample.version for sample in after} == {1}
+
+
+@pytest.mark.parametrize(
+    "longer",
+    [
+        {"rope_scaling": RopeScalingConfig(rope_type="yarn", factor=8)},
+        {"rope_scaling": RopeScalingConfig(rope_type="linear", factor=8)},
+        {"max_length": 128},
+    ],
+    ids=["yarn", "linear", "unscaled"],
+)
+def test_beyond_the_models_own_context_the_engine_rotates_as_the_trainer_does(pair, longer):
+    both = pair(tiny_model(max_position_embeddings=16), longer)
+    both.sync()
+    assert both.gap(both.sample(PROMPTS)) < EXACT
 
 
 def test_spare_rows_are_never_sampled(pair):

@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from actors.errors import InputError
+from actors.hub import stored
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -16,6 +17,9 @@ def find(location: str, name: str, revision: str | None, *, download: bool = Tru
     """The file `name` of a folder or hub repository, or None if it has none."""
     if Path(location).is_dir():
         path = Path(location, name)
+        remote = None if path.is_file() else stored.remote_files(location).get(name)
+        if remote and (download or path.suffix == ".bin"):  # A pickle has no header to read.
+            stored.fetch(remote, path)
         return path if path.is_file() else None
     from huggingface_hub import errors, hf_hub_download
 
@@ -66,9 +70,17 @@ def read_shapes(paths: list[Path]) -> Shapes:
 
 @functools.cache
 def remote_shapes(location: str, revision: str | None) -> Shapes:
-    """A hub checkpoint's shapes from its headers alone. Empty if the hub does not give them."""
+    """From the headers on the hub or in an object store. Empty if that does not give them."""
     from huggingface_hub import constants, get_safetensors_metadata
 
+    if remote := stored.remote_files(location):
+        names = {"model.safetensors"}
+        if names - remote.keys() and (
+            index := find(location, "model.safetensors.index.json", None)
+        ):
+            names = set(read_json(index).get("weight_map", {}).values())
+        whole = [] if names - remote.keys() else sorted(names)
+        return {k: v for name in whole for k, v in stored.header_shapes(remote[name]).items()}
     if Path(location).is_dir() or constants.HF_HUB_OFFLINE:
         return {}
     try:

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from actors.config import TextConfig
 from actors.errors import InputError
-from actors.hub import files, rope_scaling
+from actors.hub import files, rope_scaling, stored
+from actors.storage.uri import is_uri
 
 ADAPTER_SETTINGS = "parley_config.json"
 """In an adapter folder: the settings in which the adapted model differs from its base."""
@@ -23,7 +24,7 @@ class ModelSource:
     """A model's files and its Hugging Face config."""
 
     base: str
-    """Folder or hub name of the weights."""
+    """Folder or hub name of the weights. For a URI, the folder is this node's copy."""
     adapter: str | None
     """Folder or hub name of a LoRA adapter to merge onto them."""
     tokenizer: str
@@ -36,6 +37,12 @@ class ModelSource:
     revision: str | None = None
     """Of `base`. With an adapter, it is the one that the adapter names."""
     adapter_revision: str | None = None
+
+    @property
+    def portable_base(self) -> str:
+        """What names `base` from any working directory."""
+        folder = Path(self.base)
+        return str(stored.origin(self.base) or folder.resolve()) if folder.is_dir() else self.base
 
     @property
     def tokenizer_revision(self) -> str | None:
@@ -79,13 +86,12 @@ class ModelSource:
 
     @classmethod
     def resolve(cls, role: str, config: TextConfig) -> Self:
-        location, revision, trusted = config.model, config.revision, config.trust_remote_code
-        if location.startswith("~"):
-            location = str(Path(location).expanduser())
+        revision, trusted = config.revision, config.trust_remote_code
+        location = _local(role, config.model)
         if revision is not None and Path(location).is_dir():
             raise InputError(
-                f"{role}.revision: {location!r} is a folder, and only a hub model has revisions. "
-                f"Remove {revision!r}"
+                f"{role}.revision: {config.model!r} is a folder, and only a hub model has "
+                f"revisions. Remove {revision!r}"
             )
         description = files.find(location, "adapter_config.json", revision)
         if description is None:
@@ -101,6 +107,7 @@ class ModelSource:
                 "Set base_model_name_or_path in its adapter_config.json"
             )
         of_base = f"{role} (base of the adapter {location!r})"
+        base = _local(of_base, base)
         settings = _read_config(of_base, base, base_revision, trusted)
         _apply_adapter(role, location, revision, settings)
         rope_scaling.apply(role, settings, config.rope_scaling)
@@ -124,6 +131,12 @@ def fixed_rope_length(config: Any) -> int | None:
         elif "dynamic" in settings.get("rope_type", ""):
             limits.append(text.max_position_embeddings)
     return min(limits, default=None)
+
+
+def _local(role: str, location: str) -> str:
+    if is_uri(location):
+        return str(stored.local_copy(role, location))
+    return str(Path(location).expanduser()) if location.startswith("~") else location
 
 
 def _read_config(role: str, location: str, revision: str | None, trusted: bool) -> Any:

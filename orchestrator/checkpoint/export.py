@@ -6,10 +6,13 @@ from pathlib import Path
 
 from actors.config import LoraConfig, RopeScalingConfig, TrainerConfig
 from actors.errors import InputError
+from actors.hub.publishing import contents
 from actors.hub.source import ModelSource
+from actors.storage import Location, locate
 from actors.training.export import Export, export_checkpoint
 from orchestrator.checkpoint.best import Best
 from orchestrator.checkpoint.identity import LOCAL, model_identity
+from orchestrator.checkpoint.mirror import store_of
 from orchestrator.checkpoint.store import Checkpoint, Checkpoints
 from orchestrator.config.schema import trained_role
 from orchestrator.telemetry import terminal
@@ -36,12 +39,12 @@ def describe_export(checkpoint: Checkpoint) -> Export:
 
 
 def export_run(
-    run_dir: Path, to: Path, step: int | None, best: bool, adapter: bool, base: str | None
+    run: str, destination: str, step: int | None, best: bool, adapter: bool, base: str | None
 ) -> int:
     """Returns the step that was exported."""
-    require_empty(to)
+    require_empty(to := locate("--to", destination))
     logging.getLogger("DeepSpeed").disabled = True  # It is imported, but does nothing here.
-    checkpoint = choose_checkpoint(Checkpoints(run_dir), step, best)
+    checkpoint = choose_checkpoint(Checkpoints(store_of(run)), step, best)
     export = replace(describe_export(checkpoint), merge=not adapter)
     if base and base != export.config.model:
         export.config.model, export.config.revision = base, None
@@ -50,8 +53,8 @@ def export_run(
     return checkpoint.step
 
 
-def require_empty(to: Path) -> None:
-    if to.exists() and (to.is_file() or any(to.iterdir())):
+def require_empty(to: Location) -> None:
+    if contents(to) or (isinstance(to, Path) and to.is_file()):
         raise InputError(f"--to: {to} is not an empty folder. Choose another, or remove it.")
 
 

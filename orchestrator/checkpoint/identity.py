@@ -1,9 +1,14 @@
 """Telling whether a model is the one that a run began with."""
 
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import filter as matching
+from functools import partial
 from pathlib import Path
 
 import xxhash
 
+from actors import storage
+from actors.hub import stored
 from actors.hub.source import ModelSource
 
 LOCAL = "local weights"
@@ -19,13 +24,12 @@ def _identity(place: str, revision: str | None) -> str:
     """A hub model's name. A folder may move or be overwritten, so its weights are sampled."""
     if not Path(place).is_dir():
         return f"{place} at {revision}" if revision else place
-    digest = xxhash.xxh3_64()
-    for path in sorted(p for p in Path(place).iterdir() if p.suffix == ".safetensors") or sorted(
-        Path(place).glob("*model*.bin")
-    ):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for probe in range(_PROBES):
-                file.seek(size * probe // _PROBES)
-                digest.update(file.read(_PROBE_BYTES))
+    folder, digest = stored.origin(place) or Path(place), xxhash.xxh3_64()
+    names = storage.names(folder)
+    with ThreadPoolExecutor(16) as readers:
+        for name in matching(names, "*.safetensors") or matching(names, "*model*.bin"):
+            size = storage.size(folder / name)
+            starts = (size * probe // _PROBES for probe in range(_PROBES))
+            read = partial(storage.read, folder / name, size=_PROBE_BYTES)
+            digest.update(b"".join(readers.map(read, starts)))
     return f"{LOCAL} {digest.hexdigest()}"

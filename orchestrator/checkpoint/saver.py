@@ -1,25 +1,27 @@
 """Taking a checkpoint without holding up the run."""
 
 import asyncio
-import shutil
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from actors.errors import RunError
+from actors.storage import Location
+from orchestrator.checkpoint import mirror
 from orchestrator.checkpoint.best import Best
 from orchestrator.checkpoint.store import Checkpoints
 from orchestrator.clients.trainer import TrainerClient
 from orchestrator.cluster.trainers import Rollback
+from orchestrator.telemetry.folder import RunFolder
 
 
 class Saver:
     def __init__(
-        self, checkpoints: Checkpoints, trainers: Sequence[TrainerClient[Any, Any]], keep: int
+        self, folder: RunFolder, trainers: Sequence[TrainerClient[Any, Any]], keep: int
     ) -> None:
         self.last_step: int | None = None
         """The step of the newest checkpoint that is whole."""
-        self._checkpoints = checkpoints
+        self._folder = folder
+        self._checkpoints = Checkpoints(folder.store)
         self._trainers = {trainer.group.name: trainer for trainer in trainers}
         self._keep = keep
         self._committing: asyncio.Task[None] | None = None
@@ -48,7 +50,7 @@ class Saver:
             await committing
 
     async def _commit(
-        self, partial: Path, manifest: dict[str, Any], state: Mapping[str, Any]
+        self, partial: Location, manifest: dict[str, Any], state: Mapping[str, Any]
     ) -> None:
         step, best = (
             manifest["step"],
@@ -60,16 +62,18 @@ class Saver:
                 while (written := await trainer.saved()) is None:
                     await asyncio.sleep(0.1)
                 files |= {f"{name}/{file}": checksum for file, checksum in written.items()}
+            # First, so that the history in the store is never behind a checkpoint.
+            await asyncio.to_thread(mirror.upload_records, self._folder)
             await asyncio.to_thread(
                 self._checkpoints.commit, partial, manifest | {"files": files}, state
             )
         except Rollback:
             raise
         except (RunError, OSError) as error:
-            shutil.rmtree(partial, ignore_errors=True)
+            self._checkpoints.abandon(partial)
             raise RunError(
                 f"the checkpoint of step {step} was not saved: {error}. Earlier ones "
-                "are intact. Make room, and run the same command again."
+                "are intact. Once that is mended, run the same command again."
             ) from None
         self.last_step = step
         await asyncio.to_thread(self._checkpoints.prune, self._keep, best)

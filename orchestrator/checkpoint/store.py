@@ -1,46 +1,57 @@
-"""The checkpoints of a run folder. docs/checkpoints.md describes the format."""
+"""The checkpoints of a run, on a disk or in an object store. docs/checkpoints.md has the format."""
 
 import json
-import os
+import re
 import secrets
-import shutil
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from actors import storage
 from actors.checksums import file_checksum
 from actors.errors import Damaged, InputError
+from actors.storage import Location, Uri, objects
 from actors.training import slice_file
 
 FORMAT = 2
+_MANIFEST, _STATE = "manifest.json", "state.json"
+_SET_ASIDE = "damaged.json"
+"""What the manifest of a damaged checkpoint becomes, where its folder cannot be renamed."""
+_FOLDER = re.compile(r"step-(?P<step>\d+)(?P<attempt>-[0-9a-f]+)?")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
+    path: Location
     manifest: Mapping[str, Any]
 
     @classmethod
-    def open(cls, path: Path) -> Self:
+    def open(cls, path: Location) -> Self:
         """Verifies every file."""
         try:
-            manifest = json.loads((path / "manifest.json").read_bytes())
+            manifest = json.loads(storage.read_all(path / _MANIFEST))
             if manifest["format"] > FORMAT:
                 raise InputError(
                     f"{path} has format {manifest['format']}, and this Parley reads up to "
                     f"{FORMAT}. Upgrade Parley."
                 )
-            for name, checksum in manifest["files"].items():
-                if manifest["format"] > 1 and name.endswith(".safetensors"):
-                    slice_file.verify(path / name, checksum, blocks=True)
-                elif file_checksum(path / name) != checksum:
-                    raise Damaged(f"{path / name} is damaged: its checksum does not match")
+            checkpoint = cls(path, manifest)
+            with ThreadPoolExecutor(8) as readers:
+                list(readers.map(checkpoint._verify, manifest["files"]))
         except OSError as error:
             raise Damaged(f"{error.filename} cannot be read: {error.strerror}") from None
         except (ValueError, KeyError, TypeError):
-            raise Damaged(f"{path / 'manifest.json'} is damaged") from None
-        return cls(path, manifest)
+            raise Damaged(f"{path / _MANIFEST} is damaged") from None
+        return checkpoint
+
+    def _verify(self, name: str) -> None:
+        file, checksum = self.path / name, self.manifest["files"][name]
+        if self.manifest["format"] > 1 and name.endswith(".safetensors"):
+            slice_file.verify(file, checksum, blocks=True)
+        elif file_checksum(file) != checksum:
+            raise Damaged(f"{file} is damaged: its checksum does not match")
 
     @property
     def step(self) -> int:
@@ -48,29 +59,41 @@ class Checkpoint:
 
     @property
     def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = json.loads((self.path / "state.json").read_bytes())
+        state: dict[str, Any] = json.loads(storage.read_all(self.path / _STATE))
         return state
 
 
 class Checkpoints:
-    def __init__(self, run_dir: Path) -> None:
-        self.path = run_dir / "checkpoints"
+    """Each attempt at one has a folder of its own, since workers of an earlier one may still write.
+
+    On a disk, a rename to `step-N` commits it. An object store cannot rename: there the folder is
+    `step-N-ATTEMPT` from the start, and counts once it has a manifest.
+    """
+
+    def __init__(self, store: Location) -> None:
+        self.path = store / "checkpoints"
 
     def steps(self) -> list[int]:
-        names = (path.name.removeprefix("step-") for path in self.path.glob("step-*"))
-        return sorted(int(name) for name in names if name.isdigit())
+        return sorted(self._committed())
 
-    def folder(self, step: int) -> Path:
-        return self.path / f"step-{step:06}"
+    def folder(self, step: int) -> Location:
+        return self._committed().get(step, self.path / f"step-{step:06}")
 
-    def latest(self, on_damage: Callable[[Damaged], None]) -> Checkpoint | None:
-        """The newest whole one. If all are damaged, starting over is not ours to decide."""
-        steps = self.steps()
-        for step in reversed(steps):
+    def latest(
+        self, on_damage: Callable[[Damaged], None], known: Mapping[int, Damaged] = {}
+    ) -> Checkpoint | None:
+        """The newest whole one. If all are damaged, starting over is not ours to decide.
+
+        `known` is the damage that workers have found, by step.
+        """
+        folders = self._committed()
+        for step in sorted(folders, reverse=True):
             try:
-                return Checkpoint.open(self.folder(step))
+                if step in known:
+                    raise known[step]
+                return Checkpoint.open(folders[step])
             except Damaged as damage:
-                if step == steps[0]:
+                if step == min(folders):
                     raise Damaged(
                         f"{damage}, and there is no earlier checkpoint. Restore it from a copy, "
                         f"or remove {self.path} to start over."
@@ -80,50 +103,75 @@ class Checkpoints:
 
     def set_aside_after(self, step: int) -> None:
         """Any later checkpoint is damaged, or it would have been resumed."""
-        for later in (each for each in self.steps() if each > step):
-            self.folder(later).rename(self.path / f"damaged-{later:06}-{secrets.token_hex(2)}")
+        for later, folder in self._committed().items():
+            if later <= step:
+                continue
+            if isinstance(folder, Path):
+                folder.rename(folder.with_name(f"damaged-{later:06}-{secrets.token_hex(2)}"))
+            else:
+                storage.copy(folder / _MANIFEST, folder / _SET_ASIDE)
+                storage.remove(folder / _MANIFEST)
 
-    def begin(self, step: int) -> Path:
-        """A new folder to write into. Workers of an earlier attempt may still write to theirs."""
-        for abandoned in self.path.glob(".partial-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        partial = self.path / f".partial-{step:06}-{secrets.token_hex(4)}"
-        partial.mkdir(parents=True)
+    def begin(self, step: int) -> Location:
+        """A new folder to write into. It does not wait for an object store."""
+        attempt = f"{step:06}-{secrets.token_hex(4)}"
+        if isinstance(self.path, Uri):
+            return self.path / f"step-{attempt}"
+        for abandoned in self.path.glob(".partial-*"):  # Now, because they take up the disk.
+            storage.remove(abandoned)
+        (partial := self.path / f".partial-{attempt}").mkdir(parents=True)
         return partial
 
-    def commit(self, partial: Path, manifest: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-        """One rename makes the files of all roles a checkpoint."""
-        _write(partial / "state.json", json.dumps(state))
-        files = {**manifest["files"], "state.json": file_checksum(partial / "state.json")}
-        described = {"format": FORMAT, **manifest, "files": files}
-        _write(partial / "manifest.json", json.dumps(described, indent=1) + "\n")
-        for folder in (*(path for path in partial.iterdir() if path.is_dir()), partial):
-            _sync(folder)
-        partial.rename(self.folder(manifest["step"]))
-        _sync(self.path)
+    def abandon(self, partial: Location) -> None:
+        """A full disk gets its room back. An object store that fails is left to `prune`."""
+        if isinstance(partial, Path):
+            storage.remove(partial)
+
+    def commit(
+        self, partial: Location, manifest: Mapping[str, Any], state: Mapping[str, Any]
+    ) -> None:
+        """Make the files of all roles a checkpoint."""
+        storage.write_text(partial / _STATE, json.dumps(state))
+        files = {**manifest["files"], _STATE: file_checksum(partial / _STATE)}
+        _write_manifest(partial, {"format": FORMAT, **manifest, "files": files})
+        if isinstance(partial, Path):
+            partial.rename(partial.with_name(f"step-{manifest['step']:06}"))
+            storage.sync(partial.parent)
 
     def amend(self, step: int, **changes: Any) -> None:
         """Change a manifest, as a whole or not at all."""
-        path = self.folder(step) / "manifest.json"
-        amended = json.dumps(json.loads(path.read_bytes()) | changes, indent=1) + "\n"
-        _write(partial := path.with_suffix(".partial"), amended)
-        partial.replace(path)
+        folder = self.folder(step)
+        _write_manifest(folder, json.loads(storage.read_all(folder / _MANIFEST)) | changes)
 
     def prune(self, keep: int, best: Collection[int]) -> None:
-        for step in self.steps()[:-keep]:
-            if step not in best:
-                # Renamed first, so that a kill cannot leave half a checkpoint under its name.
-                shutil.rmtree(self.folder(step).rename(self.path / f".partial-old-{step:06}"))
+        """Remove older checkpoints and failed attempts. None may be under way."""
+        folders = self._committed()
+        kept = {folders[step].name for step in [*sorted(folders)[-keep:], *best] if step in folders}
+        for name in filter(_FOLDER.fullmatch, storage.names(self.path)):
+            if name not in kept and not storage.exists(self.path / name / _SET_ASIDE):
+                _remove(self.path / name)
+        if isinstance(self.path, Uri):
+            objects.abort_uploads(self.path)
+
+    def _committed(self) -> dict[int, Location]:
+        """A disk and an object store each read the other's folders, so a run can be copied."""
+        return {
+            int(found["step"]): self.path / name
+            for name in storage.names(self.path)
+            if (found := _FOLDER.fullmatch(name))
+            if (isinstance(self.path, Path) and not found["attempt"])
+            or storage.exists(self.path / name / _MANIFEST)
+        }
 
 
-def _write(path: Path, text: str) -> None:
-    path.write_text(text, encoding="utf-8")
-    _sync(path)
+def _write_manifest(folder: Location, manifest: Mapping[str, Any]) -> None:
+    storage.write_text(folder / _MANIFEST, json.dumps(manifest, indent=1) + "\n")
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _remove(folder: Location) -> None:
+    """It stops counting first, so that a kill cannot leave half a checkpoint."""
+    if isinstance(folder, Path):
+        folder = folder.rename(folder.with_name(f".partial-old-{folder.name}"))
+    else:
+        storage.remove(folder / _MANIFEST)
+    storage.remove(folder)

@@ -10,28 +10,49 @@ from pathlib import Path
 from typing import Any, Self
 
 from actors.errors import InputError
+from actors.storage import Location
 
 EXPORTED = ".exported"
 """Holds the step of the final model."""
 EVAL_SAMPLES = "eval_samples.jsonl"
 INSPECTED = "inspect.jsonl"
+DRIVER = ".driver"
+"""At `checkpoint.uri`: the mark of the driver that started last."""
+_MARK = ".mark"
 _LOCK = ".lock"
 _BY_STEP = ("metrics.jsonl", "samples.jsonl", "evals.jsonl", EVAL_SAMPLES, INSPECTED)
-_WRITTEN = (*_BY_STEP, "config.yaml", "checkpoints", "policy", "model", "trace.json")
+WRITTEN = (*_BY_STEP, "config.yaml", "checkpoints", "policy", "model", "trace.json")
+RECORDS = (
+    *_BY_STEP,
+    *("config.yaml", "events.jsonl", "warnings.jsonl", "scale.json", ".rows-per-step", EXPORTED),
+    *("mlflow-run-id", "wandb/run-id"),
+)
+"""The files that `checkpoint.uri` holds too."""
 
 
 class RunFolder:
-    def __init__(self, path: Path, token: str) -> None:
+    def __init__(self, path: Path, token: str, store: Location | None = None) -> None:
         self.path = path
-        self.mark = (path / ".mark", token)
-        """A file and its content, by which a worker tells that it sees this very folder."""
+        self.store = store or path
+        """Where checkpoints and the final model go."""
+        self.mark = (self.store / (DRIVER if self.is_mirrored else _MARK), token)
+        """A file and its content, by which a worker tells that it sees this very store."""
+
+    @property
+    def is_mirrored(self) -> bool:
+        return self.store != self.path
+
+    @property
+    def key(self) -> str:
+        """The setting that names the store."""
+        return "checkpoint.uri" if self.is_mirrored else "run.dir"
 
     @classmethod
     @contextmanager
-    def open(cls, name: str) -> Iterator[Self]:
+    def open(cls, name: str, store: Location | None = None) -> Iterator[Self]:
         """The lock is the kernel's, so it goes when the process does, however that ends."""
         path = Path(name).expanduser().absolute()
-        taken = [entry for entry in _WRITTEN if (path / entry).exists()]
+        taken = [entry for entry in WRITTEN if (path / entry).exists()]
         if taken and not _is_run(path):
             raise InputError(
                 f"run.dir: {path} is not a run folder, and a run would overwrite its {taken[0]}. "
@@ -49,8 +70,8 @@ class RunFolder:
                 raise InputError(
                     f"run.dir: another run is using {path}. Stop it, or choose another folder."
                 ) from None
-            folder = cls(path, secrets.token_hex(8))
-            folder.write(".mark", folder.mark[1])
+            folder = cls(path, secrets.token_hex(8), store)
+            folder.write(_MARK, folder.mark[1])
             yield folder
 
     def write(self, name: str, text: str) -> None:

@@ -1,13 +1,12 @@
 """Checksums of stored files, which workers write and the driver verifies."""
 
-from pathlib import Path
-
 import xxhash
 
+from actors import storage
 
-def file_checksum(path: Path) -> str:
+
+def file_checksum(file: storage.Location) -> str:
     digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            digest.update(block)
+    for block in storage.blocks(file):
+        digest.update(block)
     return digest.hexdigest()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from actors.settings import REQUIRED, Section, bounded, local_file
+from actors.storage.uri import uri_problem
 
 # Pass-through settings that would break loss scaling, checkpoints or the sampler's agreement.
 _DEEPSPEED_OWNED = {
@@ -80,7 +81,7 @@ class TextConfig(Section):
     """How a role turns text into its own ids."""
 
     model: str = REQUIRED
-    """Hub name, model folder or LoRA adapter folder."""
+    """Hub name, model folder or LoRA adapter folder. A folder may be a URI, such as `s3://...`."""
     revision: str | None = None
     """Branch, tag or commit of a hub model. Null: its main branch."""
     template: str | None = local_file(None)
@@ -99,6 +100,11 @@ class TextConfig(Section):
     """Scale the model's RoPE, as with YaRN. The policy's applies to its engines and its export."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if problem := uri_problem(self.model or ""):
+            yield f"model: {problem}"
 
 
 @dataclass(kw_only=True)

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from actors import storage
 from actors.bridge import SupervisedCodec
 from actors.errors import InputError
 from orchestrator.algorithm import kl
@@ -12,6 +13,7 @@ from orchestrator.check import check
 from orchestrator.check.evaluation import checkpoint_to_evaluate
 from orchestrator.check.memory import plan_memory, with_settings
 from orchestrator.check.preflight import Preflight
+from orchestrator.checkpoint import mirror
 from orchestrator.checkpoint.cursor import keep_rows_per_step
 from orchestrator.checkpoint.export import require_empty
 from orchestrator.checkpoint.store import Checkpoint, Checkpoints
@@ -51,13 +53,16 @@ def launch(config: JobConfig) -> int | None:
     signals.install()
     preflight = check(config)
     _refuse(preflight)
-    with RunFolder.open(config.run.dir) as folder:
+    with RunFolder.open(config.run.dir, config.store()) as folder:
         checkpoint = _resume_point(preflight, folder)
         if checkpoint and (way_on := _finished(preflight, folder, checkpoint)):
+            if not (folder.path / trained_role(preflight.stage)).exists():
+                mirror.download_model(folder, trained_role(preflight.stage))
             terminal.say(
                 terminal.console(), f"This run finished at step {checkpoint.step}. {way_on}"
             )
             return None
+        mirror.claim(folder)
         journal = Journal(folder, config)
         with journal.opened():
             for warning in preflight.warnings:
@@ -74,6 +79,7 @@ def launch(config: JobConfig) -> int | None:
                 cluster.run(
                     Runner(config, stage, fleet, journal, recovery, signals).run(checkpoint)
                 )
+            mirror.upload_records(folder)
     return signals.received
 
 
@@ -90,7 +96,7 @@ def launch_evaluation(given: TrainConfig, step: int | None, best: bool, to: Path
     step = checkpoint.step if checkpoint else 0
     with RunFolder.open(str(to or standalone.new_folder(config, step))) as folder:
         journal = Journal(folder, replace(given, run=config.run))
-        journal.step = step
+        journal.step, mark = step, None if config.checkpoint.uri else folder.mark
         with journal.opened(takes_steps=False):
             journal.note(f"Evaluating {checkpoint.path if checkpoint else config.policy.model}")
             for warning in preflight.warnings:
@@ -98,7 +104,7 @@ def launch_evaluation(given: TrainConfig, step: int | None, best: bool, to: Path
             with _cluster(config, journal) as cluster:
                 signals.install()
                 workers, retries = sizes.recall(folder, config), config.run.max_retries
-                site = Site(cluster, journal, journal.timeline, journal.logs, folder.mark, retries)
+                site = Site(cluster, journal, journal.timeline, journal.logs, mark, retries)
                 plan = _planned(preflight, workers, cluster, journal, trains=False)
                 sized = with_settings(config, plan)
                 fleet = standalone.FleetWithoutTrainer(site, workers, sized, checkpoint)
@@ -185,27 +191,29 @@ def _roles(config: TrainConfig, preflight: Preflight, fleet: Fleet, journal: Jou
 
 
 def _resume_point(preflight: Preflight, folder: RunFolder) -> Checkpoint | None:
-    checkpoint = Checkpoints(folder.path).latest(
+    mirror.require_same_run(folder)
+    checkpoint = Checkpoints(folder.store).latest(
         lambda damage: preflight.warnings.append(f"{damage}. Trying the checkpoint before it.")
     )
     if checkpoint:
         preflight.compare(checkpoint.manifest)
         _refuse(preflight)
+        mirror.download_records(folder, trained_role(preflight.stage))
         keep_rows_per_step(checkpoint, folder, plain(preflight.config))
     elif models := [
-        path for stage in STAGES if (path := folder.path / trained_role(stage)).exists()
+        path for stage in STAGES if storage.exists(path := folder.store / trained_role(stage))
     ]:
         raise InputError(
-            f"run.dir: {folder.path} holds a finished run, but no checkpoint to go on from, and "
-            f"starting over would overwrite it. Choose another folder, or remove {models[0]}."
+            f"{folder.key}: {folder.store} holds a finished run, but no checkpoint to go on from, "
+            f"and starting over would overwrite it. Choose another folder, or remove {models[0]}."
         )
     return checkpoint
 
 
 def _finished(preflight: Preflight, folder: RunFolder, checkpoint: Checkpoint) -> str:
     """What it would take to go on. Empty if the run still has work to do."""
-    config, model = preflight.config, folder.path / trained_role(preflight.stage)
-    if not model.exists() or folder.read(EXPORTED, None) != checkpoint.step:
+    config, model = preflight.config, folder.store / trained_role(preflight.stage)
+    if not storage.exists(model) or folder.read(EXPORTED, None) != checkpoint.step:
         return ""
     limits = ["Raise run.steps to extend it." if checkpoint.step >= config.run.steps else None]
     if isinstance(config, TrainConfig):

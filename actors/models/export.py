@@ -87,8 +87,7 @@ def _write_adapter(model: RoleModel, folder: Path, changes: dict[str, Any]) -> N
         for name, parameter in pretrained.named_parameters()
         if parameter.requires_grad
     }
-    base = Path(source.base)
-    settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else source.base
+    settings.base_model_name_or_path = source.portable_base
     settings.revision = source.revision
     settings.inference_mode, settings.task_type = True, "CAUSAL_LM"
     if isinstance(model, HeadModel):

@@ -1,7 +1,6 @@
 """The policy of `parley eval`: it holds the weights for the engines, and computes nothing."""
 
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
 
@@ -10,6 +9,7 @@ from actors.config import PolicyConfig, RolloutConfig
 from actors.errors import InputError
 from actors.models.loading import load_language_model
 from actors.models.placement import resolve_dtype
+from actors.storage import Location
 from actors.training.shards import Part
 from actors.weight_sync.sender import WeightSender
 
@@ -17,7 +17,9 @@ from actors.weight_sync.sender import WeightSender
 class FrozenPolicy:
     """The weights stay in host memory, and pass through the device a bucket at a time."""
 
-    def __init__(self, config: PolicyConfig, rollout: RolloutConfig, trained: Path | None) -> None:
+    def __init__(
+        self, config: PolicyConfig, rollout: RolloutConfig, trained: Location | None
+    ) -> None:
         """`trained` is the policy's folder in a checkpoint."""
         size, dtype = Vocabulary.load("policy", config).size, resolve_dtype(config.dtype)
         model = load_language_model("policy", config, vocab_size=size, dtype=dtype)

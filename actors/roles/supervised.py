@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -14,6 +13,7 @@ from actors.models.loading import load_language_model, load_score_model
 from actors.models.ragged import spread
 from actors.models.scoring import PooledScoreModel
 from actors.rendezvous import World
+from actors.storage import Location
 from actors.training.engine import weights_dtype
 from actors.training.losses import preference_loss
 from actors.training.trainer import Trainer
@@ -79,10 +79,10 @@ class RewardModelTrainer(SupervisedTrainer[Pair, tuple[float, float]]):
         if model.new_head and not isinstance(model, PooledScoreModel):
             self._standardize(self.codec.vocabulary, Standardizer.for_scores)
 
-    def save(self, folder: Path) -> dict[str, Any]:
+    def save(self, folder: Location) -> dict[str, Any]:
         return super().save(folder) | {"pad_token_id": self._text_config.pad_token_id}
 
-    def load(self, folder: Path, counters: dict[str, Any]) -> None:
+    def load(self, folder: Location, counters: dict[str, Any]) -> None:
         """The pad id decides which token the head reads. An older checkpoint kept the model's."""
         own = getattr(self.model.source.config.get_text_config(), "pad_token_id", None)
         self._text_config.pad_token_id = counters.get("pad_token_id", own)

@@ -1,17 +1,17 @@
 """From a trainer's files in a checkpoint to a folder that plain transformers loads."""
 
-import shutil
 from dataclasses import dataclass
-from pathlib import Path
 
 from actors.config import TrainerConfig
 from actors.errors import InputError
+from actors.hub.publishing import publishing
+from actors.storage import Location
 
 
 @dataclass(frozen=True)
 class Export:
     role: str
-    weights: Path
+    weights: Location
     config: TrainerConfig
     """Enough to build the model as it was before training."""
     add_tokens: list[str]
@@ -23,7 +23,7 @@ class Export:
     """The one that a reward model trained with."""
 
 
-def export_checkpoint(export: Export, folder: Path) -> None:
+def export_checkpoint(export: Export, folder: Location) -> None:
     """Replaces `folder` only once the new one is whole."""
     from actors.bridge import Vocabulary
     from actors.models import export as writing
@@ -51,8 +51,5 @@ def export_checkpoint(export: Export, folder: Path) -> None:
         head_of(model.pretrained).get_parameter("weight").data.mul_(statistics["scale"])
     if export.pad_token_id is not None:
         writing.set_padding(model, vocabulary.tokenizer, export.pad_token_id)
-    partial = folder.absolute().with_name(f".{folder.absolute().name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    writing.export(model, vocabulary.tokenizer, partial, merge=export.merge, offset=export.offset)
-    shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)
+    with publishing(folder) as to:
+        writing.export(model, vocabulary.tokenizer, to, merge=export.merge, offset=export.offset)

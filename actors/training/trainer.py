@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from actors.models.placement import resolve_dtype
 from actors.models.ragged import Outputs
 from actors.progress import report_progress
 from actors.rendezvous import World
+from actors.storage import Location
 from actors.training.engine import NonFiniteGradient, TrainingEngine, runs_here
 from actors.training.micro_batch import MicroBatch
 from actors.training.shards import MOMENTS, STANDARDIZER, WEIGHTS, Part, Slice
@@ -136,7 +136,7 @@ class Trainer:
             yield MicroBatch.of(pooled, indices, own)
             report_progress()
 
-    def save(self, folder: Path) -> dict[str, Any]:
+    def save(self, folder: Location) -> dict[str, Any]:
         """Start writing this rank's share of the state. Returns what is not a tensor."""
         rank, more = self.engine.world.rank, {}
         if rank == 0 and (standardizer := getattr(self.model, "standardizer", None)):
@@ -158,7 +158,7 @@ class Trainer:
             raise RunError(f"{self.role}: could not write its checkpoint: {error}")
         return self._saving.result()
 
-    def load(self, folder: Path, counters: dict[str, Any]) -> None:
+    def load(self, folder: Location, counters: dict[str, Any]) -> None:
         """After `Damaged`, the state is partly overwritten, and only another `load` mends it."""
         self._kept, self.updates = {}, 0
         with self.engine.restoring():

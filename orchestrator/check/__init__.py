@@ -40,6 +40,8 @@ def check(config: JobConfig, elsewhere: bool = False) -> Preflight:
                 found.shape = shape_of(dry_load(role, found.config, found.vocabulary, ranks=ranks))
     if isinstance(config, TrainConfig):
         check_tensor_parallel(preflight, config.rollout.tensor_parallel)
+    with preflight.collecting(), preflight.if_here():
+        config.store()
     for name in config.run.loggers:
         if not elsewhere and not importlib.util.find_spec(name):
             preflight.add_problems(f"run.loggers: {name} is not installed. Run: pip install {name}")

@@ -1,7 +1,5 @@
 """The preflight of PPO's evaluation, and of the checkpoint that `parley eval` is to load."""
 
-from pathlib import Path
-
 from actors.errors import InputError
 from actors.rewards.columns import column, missing_columns
 from actors.types.transcript import Row
@@ -52,15 +50,15 @@ def _require_few_values(held_out: Examples[Row], most: int, key: str) -> None:
 
 def checkpoint_to_evaluate(preflight: Preflight, step: int | None, best: bool) -> Checkpoint | None:
     """None stands for `policy.model` as it is."""
-    run_dir = Path(preflight.config.run.dir).expanduser().absolute()
-    checkpoints, chosen = Checkpoints(run_dir), best or step is not None
+    store = preflight.config.store()
+    checkpoints, chosen = Checkpoints(store), best or step is not None
     if (step == 0 and not best) or not (chosen or checkpoints.steps()):
         return None
     checkpoint = choose_checkpoint(checkpoints, step, best)
     trained = checkpoint.manifest["identity"]
     if not chosen and trained.get("policy.model") != preflight.identity["policy.model"]:
         preflight.warnings.append(
-            f"the checkpoints in {run_dir} are not of policy.model, so it is evaluated as it is."
+            f"the checkpoints in {store} are not of policy.model, so it is evaluated as it is."
         )
         return None
     if (stage := checkpoint.manifest["stage"]) != preflight.stage:

@@ -1,13 +1,14 @@
 """Commands that do their work in this process."""
 
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from actors.errors import InputError
-from orchestrator.cli.arguments import Best, Config, Overrides
+from orchestrator.cli.arguments import Best, Config, Overrides, RunDir
 from orchestrator.telemetry import terminal
 
 app = typer.Typer()
@@ -178,8 +179,8 @@ def serve(
 
 @app.command()
 def export(
-    run_dir: Path,
-    to: Annotated[Path, typer.Option(help="A new or empty folder.")],
+    run_dir: RunDir,
+    to: Annotated[str, typer.Option(help="A new or empty folder, or the URI of one.")],
     step: Annotated[int | None, typer.Option(help="Default: the latest checkpoint.")] = None,
     best: Best = False,
     adapter: Annotated[bool, typer.Option("--adapter", help="LoRA: do not merge.")] = False,
@@ -194,27 +195,38 @@ def export(
 
 @app.command()
 def inspect(
-    run_dir: Path,
+    run_dir: RunDir,
     step: Annotated[int | None, typer.Option(help="Default: the latest.")] = None,
     sample: Annotated[
         int, typer.Option(min=1, help="Among the step's stored ones. 1 has the highest reward.")
     ] = 1,
 ) -> None:
     """Show one sample action by action: log-probs, KL, value, advantage and scores."""
+    from orchestrator.checkpoint.mirror import readable
+    from orchestrator.telemetry.folder import INSPECTED
     from orchestrator.telemetry.inspection.view import show_sample
 
-    show_sample(terminal.console(), run_dir, step, sample)
+    with readable(run_dir, ["config.yaml", INSPECTED]) as folder:
+        show_sample(terminal.console(), folder, step, sample)
 
 
 @app.command()
 def report(
-    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR")],
+    run_dirs: Annotated[list[str], typer.Argument(metavar="RUN_DIR", help="Folders or URIs.")],
     to: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Default: RUN_DIR/report.html.")
+        str | None,
+        typer.Option(metavar="PATH", help="Default: report.html in RUN_DIR, or here for a URI."),
     ] = None,
 ) -> None:
     """Write one self-contained page about a run, or about several side by side."""
+    from actors.storage.uri import is_uri
+    from orchestrator.checkpoint.mirror import readable
     from orchestrator.telemetry.report import write_report
 
+    if to and is_uri(to):
+        raise InputError("--to: the report is written to this machine. Give a path")
+    to = to or ("./" if is_uri(run_dirs[0]) else None)
     page = Path(to, "report.html" if to.endswith("/") else "") if to else None
-    terminal.say(terminal.console(), f"The report is in {write_report(run_dirs, page)}")
+    with ExitStack() as stack:
+        folders = [stack.enter_context(readable(each)) for each in run_dirs]
+        terminal.say(terminal.console(), f"The report is in {write_report(folders, page)}")

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from actors.storage import Location
 from actors.training.export import Export, export_checkpoint
 from actors.types.batches import Update, Weighted
 from actors.types.trajectory import Trajectory
@@ -49,7 +49,7 @@ class TrainerClient(ABC, Generic[R, E]):
         """Optimizer steps that are known to have ended since `restore`."""
         self.updates_begun = 0
 
-    async def restore(self, folder: Path | None, counters: dict[str, Any]) -> None:
+    async def restore(self, folder: Location | None, counters: dict[str, Any]) -> None:
         """Start any workers that are missing, and load the checkpoint in `folder`, if given."""
         self.updates = 0
         try:
@@ -60,7 +60,7 @@ class TrainerClient(ABC, Generic[R, E]):
             async with self.group.turn("load"):
                 await self.group.each(lambda trainer: trainer.load(folder, counters))
 
-    async def save(self, folder: Path) -> dict[str, Any]:
+    async def save(self, folder: Location) -> dict[str, Any]:
         """Returns once the state is copied. The ranks go on writing it."""
         async with self.group.turn("save"):
             return (await self.group.each(lambda trainer: trainer.save(folder)))[0]
@@ -81,7 +81,7 @@ class TrainerClient(ABC, Generic[R, E]):
         """Whether no rank has gone further. An update that was abandoned may still have ended."""
         return set(await self.group.each(lambda trainer: trainer.updates)) == {updates}
 
-    async def export(self, export: Export, folder: Path) -> None:
+    async def export(self, export: Export, folder: Location) -> None:
         """On a worker, since the driver holds no weights."""
         await self.group.scatter(lambda _, to: export_checkpoint(export, to), [folder], _WRITING)
 

@@ -12,6 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from actors.config import WorkersConfig
 from actors.errors import RunError
 from actors.rendezvous import World
+from actors.storage import Location
 from actors.work import Work
 from orchestrator.cluster import out_of_memory
 from orchestrator.cluster.device_lock import DeviceLock
@@ -51,7 +52,7 @@ class Site:
     events: Events
     timer: Timer
     logs: Path
-    mark: tuple[Path, str]
+    mark: tuple[Location, str] | None
     """A file in the run folder, and its content."""
     max_retries: int
     warm_spares: bool = False

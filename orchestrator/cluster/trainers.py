@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from actors import storage
 from actors.errors import InputError, RunError
 from actors.rendezvous import World
 from orchestrator.cluster.group import WorkerGroup
@@ -63,15 +64,22 @@ class TrainerGroup(WorkerGroup[R]):
         self._loss = None
 
     async def _worlds(self, fresh: Sequence[Worker[R]]) -> list[World]:
-        mark, token = self._site.mark
-        for worker in fresh:
-            if not await worker.ask(lambda _: mark.is_file() and mark.read_text() == token):
-                raise InputError(
-                    f"run.dir: {self.name} worker {worker.rank}, on {worker.process.host}, does "
-                    f"not see {mark.parent}. Choose a folder on storage that all nodes share."
-                )
+        if mark := self._site.mark:
+            await together(self._require_store(worker, *mark) for worker in fresh)
         if self.size == 1:
             return [World()]
         first, timeout = fresh[0].process.host, self.config.timeout
         address = await fresh[0].ask(lambda host: host.serve_store(first, timeout), at_least=600)
         return [World(worker.rank, self.size, address) for worker in fresh]
+
+    async def _require_store(self, worker: Worker[R], mark: storage.Location, token: str) -> None:
+        if await worker.ask(lambda _: storage.holds(mark, token), at_least=600):
+            return
+        unseen = f"{self.name} worker {worker.rank}, on {worker.process.host}, does not see"
+        raise InputError(
+            f"checkpoint.uri: {unseen} this run in {mark.parent}. Give every node the same "
+            "endpoint, and every run its own URI."
+            if isinstance(mark, storage.Uri)
+            else f"run.dir: {unseen} {mark.parent}. Choose a folder on storage that all nodes "
+            "share, or give a bucket as checkpoint.uri."
+        )

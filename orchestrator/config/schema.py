@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from actors.config import (
@@ -17,6 +18,8 @@ from actors.environments import EnvironmentConfig
 from actors.errors import InputError
 from actors.rewards import RewarderConfig
 from actors.settings import REQUIRED, Section, bounded
+from actors.storage import Location, locate
+from actors.storage.uri import TIMEOUT, is_uri, uri_problem
 from actors.teachers.config import TeacherConfig
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.data import DataConfig, ExampleConfig, PromptConfig
@@ -32,7 +35,7 @@ class RunConfig(Section):
     """The run as a whole."""
 
     dir: str = REQUIRED
-    """The run folder. Every node that trains must see it."""
+    """The run folder. Without `checkpoint.uri`, every node that trains must see it."""
     steps: int = bounded(100, at_least=1)
     """The last step. Raise it to extend a finished run."""
     seed: int = bounded(0, at_least=0, at_most=2**32 - 1)
@@ -55,6 +58,8 @@ class RunConfig(Section):
     """Also send the metrics to `tensorboard` or `wandb`."""
 
     def problems(self) -> Iterator[str]:
+        if is_uri(self.dir):
+            yield "dir: it is a folder on the driver's disk. Give the bucket as checkpoint.uri"
         for name in sorted(set(self.loggers) - {"tensorboard", "wandb"}):
             yield f"loggers: {name!r} is neither tensorboard nor wandb"
 
@@ -67,6 +72,19 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. 0: on the way, only that of a new best evaluation."""
     keep: int = bounded(2, at_least=1)
     """How many of the newest stay. The best one by evaluation stays as well."""
+    uri: str | None = None
+    """Where checkpoints, the run's records and the final model go: `s3://bucket/run`, `gs://`,
+    `az://`, or an absolute path. No two nodes then need a common disk. Null: `run.dir`."""
+    timeout: float = bounded(TIMEOUT, above=0, at_most=86400)
+    """Seconds that one request to `uri` may take. It carries up to 32 MiB, and gets six tries."""
+
+    def problems(self) -> Iterator[str]:
+        if self.uri is None or self.uri.startswith("/"):
+            return
+        if not is_uri(self.uri):
+            yield "uri: give a URI such as s3://bucket/run, or an absolute path"
+        elif problem := uri_problem(self.uri):
+            yield f"uri: {problem}"
 
 
 @dataclass(kw_only=True)
@@ -99,6 +117,12 @@ class JobConfig(Section):
     run: RunConfig = field(default_factory=RunConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+
+    def store(self) -> Location:
+        """Where the run's checkpoints are. An object store has to answer."""
+        if self.checkpoint.uri is None:
+            return Path(self.run.dir).expanduser().absolute()
+        return locate("checkpoint.uri", self.checkpoint.uri, self.checkpoint.timeout)
 
     def roles(self) -> dict[str, WorkersConfig]:
         """The roles that start workers, by name."""

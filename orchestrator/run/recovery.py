@@ -27,8 +27,8 @@ class Recovery:
         self._fleet = fleet
         self._journal = journal
         self._provenance = provenance
-        self._checkpoints = Checkpoints(journal.folder.path)
-        self.saver = Saver(self._checkpoints, stage.trainers, keep)
+        self._checkpoints = Checkpoints(journal.folder.store)
+        self.saver = Saver(journal.folder, stage.trainers, keep)
         self.best: Best | None = None
         self._updates: list[int] | None = None
         """Each trainer's count of them after the last step. None until one follows a restore."""

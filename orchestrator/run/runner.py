@@ -5,6 +5,7 @@ import json
 import time
 
 from actors.errors import InputError
+from orchestrator.checkpoint import mirror
 from orchestrator.checkpoint.best import Best
 from orchestrator.checkpoint.export import describe_export
 from orchestrator.checkpoint.store import Checkpoint
@@ -159,8 +160,8 @@ class Runner:
             journal.note(f"Step {best.step} evaluated best. `parley export --best` gives it.")
         await self._recovery.save_and_wait(in_turn=True)
         export = describe_export(await self._recovery.verified())
-        folder = journal.folder.path / export.role
-        await self._stage.trainers[0].export(export, folder)
+        await self._stage.trainers[0].export(export, journal.folder.store / export.role)
+        folder = await asyncio.to_thread(mirror.download_model, journal.folder, export.role)
         journal.folder.write(EXPORTED, json.dumps(journal.step))
         journal.note(f"The trained model is in {folder}")
 

@@ -25,8 +25,8 @@ def vllm_server() -> Iterator[str]:
     prepare_environment()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [
-        *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"),
+    command = [  # What `vllm serve` runs. That command needs a build that is named vllm.
+        *(sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", "--model"),
         tiny_model(max_position_embeddings=CONTEXT),
         *("--host", "127.0.0.1", "--port", str(port), "--served-model-name", "judge"),
         *("--chat-template", TEMPLATE, "--enforce-eager", "--dtype", "float32"),

@@ -1,23 +1,21 @@
 """Reading a config from YAML and overrides, and writing it back."""
 
 import difflib
-import re
+import os.path
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
-import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConfBaseException
 
 from actors.config import TextConfig
 from actors.errors import InputError
 from actors.settings import REQUIRED, Section
-from orchestrator.config import scalars
-from orchestrator.config.environment import as_written, mark
+from orchestrator.config.environment import as_written
 from orchestrator.config.files import locate, rewrite_files
 from orchestrator.config.job import job_id
+from orchestrator.config.reading import Override, read
 from orchestrator.config.schema import (
     JobConfig,
     RewardsConfig,
@@ -28,10 +26,7 @@ from orchestrator.config.schema import (
 from orchestrator.config.typed import build, section_class
 
 S = TypeVar("S", bound=Section)
-Override = str | tuple[str, Any]
-"""`dotted.key=value`, or from Python that key and its value."""
 
-_NO_REFERENCE = (GrammarParseError, InterpolationKeyError)
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds a copy of the repository's configs/.
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
@@ -41,11 +36,12 @@ def load(schema: type[S], source: str | Mapping[str, Any], overrides: Sequence[O
     """`source` is a YAML file, a recipe's name, or the settings themselves."""
     path = find(source) if isinstance(source, str) else source
     if schema in (RewardsConfig, ScoreConfig):
-        settings = _part_of(TrainConfig, schema, read(TrainConfig, path, overrides))
+        settings, problems = read(TrainConfig, path, overrides)
+        settings = _part_of(TrainConfig, schema, settings)
     else:
-        settings = read(schema, path, overrides)
+        settings, problems = read(schema, path, overrides)
     _require_stage(schema, settings)
-    config = build(schema, settings)
+    config = build(schema, settings, problems)
 
     folders = [Path(), path.parent] if isinstance(path, Path) else [Path()]
 
@@ -88,59 +84,13 @@ def _require_stage(schema: type[Section], settings: dict[str, Any]) -> None:
 
 
 def find(source: str) -> Path:
-    for path in (Path(source).expanduser(), RECIPES / f"{source}.yaml"):
-        if path.is_file():
-            return path
+    for path in (os.path.expanduser(source), RECIPES / f"{source}.yaml"):  # noqa: PTH111
+        if os.path.isfile(path):  # noqa: PTH113 - Path raises for an unknown user or a long name
+            return Path(path)
     names = sorted(str(p.relative_to(RECIPES).with_suffix("")) for p in RECIPES.rglob("*.yaml"))
     near = difflib.get_close_matches(source, names, 1)
     hint = f"Did you mean {near[0]}?" if near else f"The recipes are {', '.join(names)}"
     raise InputError(f"{source!r} is neither a file nor a recipe. {hint}")
-
-
-def read(
-    schema: type[Section], path: Path | Mapping[str, Any], overrides: Sequence[Override] = ()
-) -> dict[str, Any]:
-    """The file's settings with the overrides applied, and interpolations resolved."""
-    where = origin = str(path) if isinstance(path, Path) else "the config"
-    try:
-        written: Any = path
-        if isinstance(path, Path):
-            with path.open("rb") as file:  # YAML finds the encoding by itself.
-                written = scalars.parse(file) or {}
-        if not isinstance(written, dict):
-            found = "a list" if isinstance(written, list) else "text"
-            raise InputError(f"{path}: needs sections such as `run:` at its top, not {found}")
-        merged = OmegaConf.create(written, flags={"allow_objects": True})
-        for override in overrides:
-            if isinstance(override, tuple):
-                OmegaConf.update(merged, where := override[0], override[1])
-                continue
-            key, *text = re.split(r"(?<!\\)=", where := override, maxsplit=1)
-            if not key or not text:
-                raise InputError(f"{where!r} is no override. Write key=value, as in run.steps=10")
-            value = scalars.parse_override(key, text[0], schema, OmegaConf.to_container(merged))
-            OmegaConf.update(merged, key, value)
-        where = origin
-        merged = OmegaConf.create(scalars.settle(schema, OmegaConf.to_container(merged)))
-        settings: dict[str, Any] = mark(
-            OmegaConf.to_container(merged, resolve=True), OmegaConf.to_container(merged)
-        )
-    except OmegaConfBaseException as error:
-        reason = str(error).splitlines()[0]
-        hint = r". For a plain ${, write \${" if isinstance(error, _NO_REFERENCE) else ""
-        raise InputError(f"{error.full_key or where}: {reason}{hint}") from None
-    except yaml.MarkedYAMLError as error:
-        in_file = where == origin
-        line = f" line {error.problem_mark.line + 1}" if in_file and error.problem_mark else ""
-        fix = "Indent with spaces, and quote" if in_file else "Quote, inside the shell's quotes,"
-        raise InputError(
-            f"{where}{line}: not valid YAML: {error.problem}. {fix} text that holds : {{ [ or #"
-        ) from None
-    except yaml.reader.ReaderError as error:
-        raise InputError(f"{where}: not text ({error.reason}). Save it as UTF-8") from None
-    except (yaml.YAMLError, OSError, TypeError, ValueError) as error:
-        raise InputError(f"{where}: cannot be read: {' '.join(str(error).split())}") from None
-    return settings
 
 
 def plain(value: Any) -> Any:

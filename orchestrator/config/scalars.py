@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from types import NoneType, UnionType
-from typing import IO, Any, Union, get_args, get_origin, get_type_hints
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 import yaml
 
@@ -19,6 +19,7 @@ from actors.errors import InputError
 from actors.rewards import RewarderConfig, rewarder_class
 from actors.teachers.config import TeacherConfig, teacher_class
 from orchestrator.config.data import SourcesConfig
+from orchestrator.config.size import names, require_shallow
 from orchestrator.config.sources import Source
 
 _OCTAL = re.compile(r"[-+]?0\d+")
@@ -33,7 +34,7 @@ class _Unquoted(str):
     value: bool | int | float
 
 
-def parse(text: str | IO[bytes]) -> Any:
+def parse(text: str | bytes) -> Any:
     """A YAML document, whose scalars wait for `settle`."""
 
     def unquoted(loader: Any, node: yaml.ScalarNode) -> _Unquoted:
@@ -42,6 +43,7 @@ def parse(text: str | IO[bytes]) -> Any:
         scalar.value = int(scalar) if _OCTAL.fullmatch(scalar) else usual(loader, node)
         return scalar
 
+    require_shallow(text)
     loader = get_yaml_loader()
     for kind in ("bool", "int", "float"):
         loader.add_constructor(f"tag:yaml.org,2002:{kind}", unquoted)
@@ -52,7 +54,7 @@ def parse(text: str | IO[bytes]) -> Any:
 def parse_override(key: str, text: str, schema: type, settings: Any) -> Any:
     """The value of `key=text`. Text needs no second pair of quotes inside the shell's."""
     hint: Any = schema
-    for name in re.findall(r"[^.\[\]]+", key):
+    for name in names(key):
         hint = _part(hint, settings, name)
         settings = settings.get(name) if isinstance(settings, dict) else None
     if options(hint) != [str] or text.strip() in ("", "~", "null", "Null", "NULL"):

@@ -1,14 +1,15 @@
 """What `data.train` and `data.eval` may say."""
 
 import glob
-import math
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
+from actors.settings import home_problem
 
 BUILDERS = ("json", "csv", "parquet", "text")
 """What `datasets` takes as the path of local `data_files`. A file's ending decides its reader."""
@@ -38,14 +39,27 @@ class Source:
 
 def parse_sources(setting: Any, key: str) -> list[Source]:
     """Read a setting that holds one source or a list of them."""
-    if isinstance(setting, str) or not isinstance(setting, Sequence):
-        return [_parse(setting, key)]
-    if not setting:
-        raise InputError(f"{key}: the list is empty. Name at least one file")
-    return [_parse(entry, f"{key}[{index}]") for index, entry in enumerate(setting)]
+    return [_parse(entry, place) for place, entry in _entries(setting, key).items()]
+
+
+def source_problems(setting: Any, key: str) -> Iterator[str]:
+    """The first of each entry."""
+    for place, entry in _entries(setting, key).items():
+        try:
+            _parse(entry, place)
+        except InputError as error:
+            yield str(error)
+
+
+def _entries(setting: Any, key: str) -> dict[str, Any]:
+    if isinstance(setting, str) or not isinstance(setting, Sequence) or not setting:
+        return {key: setting}
+    return {f"{key}[{index}]": entry for index, entry in enumerate(setting)}
 
 
 def _parse(entry: Any, key: str) -> Source:
+    if entry in ([], ()):
+        raise InputError(f"{key}: the list is empty. Name at least one file")
     if isinstance(entry, str | os.PathLike):
         entry = {"path": entry}
     if not isinstance(entry, Mapping):
@@ -58,8 +72,10 @@ def _parse(entry: Any, key: str) -> Source:
 
     if not isinstance(given.get("path"), str | os.PathLike) or not given["path"]:
         raise InputError(f"{key}: needs a path, which is a file, a saved data set or a hub name")
+    if problem := home_problem(str(given["path"])):
+        raise InputError(f"{key}: {problem}")
     weight = given.get("weight", 1)
-    if type(weight) not in (int, float) or not 0 < weight < math.inf:
+    if type(weight) not in (int, float) or not 0 < weight <= sys.float_info.max:
         raise InputError(f"{key}.weight: needs a number above 0, not {weight!r}")
     rename = given.get("rename", {})
     if not isinstance(rename, Mapping) or not all(isinstance(new, str) for new in rename.values()):

@@ -1,9 +1,12 @@
 """From plain settings to config classes, with every problem found and named."""
 
-import difflib
-from collections.abc import Collection
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import Field as Setting
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import EnumType
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from pydantic import Field, PydanticSchemaGenerationError, TypeAdapter, ValidationError
@@ -14,6 +17,7 @@ from actors.settings import REQUIRED, Section
 from actors.teachers.config import LocalTeacherConfig, TeacherConfig, teacher_class, without_server
 from orchestrator.config.scalars import options
 from orchestrator.config.schema import TrainConfig
+from orchestrator.config.spelling import meant
 
 S = TypeVar("S", bound=Section)
 _TYPE_NAMES = {
@@ -33,8 +37,15 @@ _OUT_OF_RANGE = {
 }
 
 
-def build(schema: type[S], settings: Any) -> S:
-    builder = _Builder(schema)
+_SHOWN_CHARACTERS = 200
+_FAULTY: Any = object()
+"""In place of a value that has a problem."""
+_hints = cache(get_type_hints)
+
+
+def build(schema: type[S], settings: Any, known: Mapping[str, str] | None = None) -> S:
+    """`known` has the problems that reading the settings has shown, by key."""
+    builder = _Builder(schema, list((known or {}).values()), set(known or ()))
     if schema is TrainConfig:
         settings = TrainConfig.with_implied(settings)
     config = builder.section(schema, settings, "")
@@ -50,39 +61,65 @@ def section_class(hint: Any) -> type[Section] | None:
 
 @dataclass
 class _Builder:
-    """Its methods give None for what has a problem, and carry on with the rest."""
+    """It carries on past a problem, with the setting's default, to find the others too."""
 
     root: type[Section]
     problems: list[str] = field(default_factory=list)
+    faulty: set[str] = field(default_factory=set)
+    """The keys whose values cannot be used."""
 
-    def section(self, schema: type[Section], settings: Any, prefix: str) -> Section | None:
+    def section(self, schema: type[Section], settings: Any, prefix: str) -> Any:
         if not isinstance(settings, dict):
             needed = (each for each in fields(schema) if each.default == REQUIRED)
             example = next(needed, fields(schema)[0]).name
-            self._note(prefix[:-1], f"needs settings such as {{{example}: ...}}, not {settings!r}")
-            return None
-        before, hints, values = len(self.problems), get_type_hints(schema), {}
-        unknown = [str(key) for key in settings if key not in hints]
-        for key in unknown:
-            self._note(prefix + key, f"no such setting. {self._suggestion(key, hints, prefix)}")
-        misspelt = {_closest(key, hints) for key in unknown}
+            need = f"needs settings such as {{{example}: ...}}"
+            return self._note(prefix[:-1], f"{need}, not {_shown(settings)}")
+        settings, hints, values = self._respelt(schema, settings, prefix), _hints(schema), {}
         for setting in fields(schema):
             name, key = setting.name, prefix + setting.name
             given = settings.get(name, REQUIRED)
             if is_dataclass(hints[name]) and given in (None, REQUIRED):
-                if name in misspelt:
-                    continue
                 given = {}
             if given != REQUIRED:
-                bounds = setting.metadata.get("bounds", {})
-                values[name] = self._value(hints[name], given, key, **bounds)
-            elif setting.default == REQUIRED and name not in misspelt:
+                values[name] = self._value(hints[name], given, key, **_bounds(setting))
+            elif setting.default == REQUIRED:
                 self._note(key, f"this setting is needed. Add it, or pass {key}=...")
-        if len(self.problems) > before:
-            return None
-        section = schema(**values)
-        self.problems += [prefix + problem for problem in section.problems()]
-        return section
+        faulty = [key.removeprefix(prefix) for key in self.faulty if key.startswith(prefix)]
+        about_faulty = re.compile("|".join(rf"\b{re.escape(key)}\b" for key in faulty) or "(?!)")
+        # A section's own rules expect every value to be there, and may fail if one is not.
+        with suppress(*[Exception] * bool(faulty)):
+            section = schema(**{k: v for k, v in values.items() if v is not _FAULTY})
+            self.problems += (prefix + p for p in section.problems() if not about_faulty.search(p))
+            return section
+        return _FAULTY
+
+    def _respelt(self, schema: type[Section], settings: dict[Any, Any], prefix: str) -> Any:
+        """Names each unknown key. Its value is then checked under the key that was meant."""
+        known = {key: value for key, value in settings.items() if key in _hints(schema)}
+        for key, value in settings.items():
+            if key in _hints(schema):
+                continue
+            typed = str(key)[:_SHOWN_CHARACTERS]
+            near = next((n for n in meant(typed, _hints(schema)) if _takes(schema, n, value)), "")
+            elsewhere = list(self._places(typed, value))
+            if "." in typed:
+                section, _, rest = typed.partition(".")
+                advice = f"In a file, nest it: {section}: {{{rest}: ...}}"
+            elif near or elsewhere:
+                advice = f"Did you mean {' or '.join([prefix + near] * bool(near) + elsewhere)}?"
+            else:
+                advice = f"The settings here are {', '.join(sorted(_hints(schema)))}"
+            self.problems.append(f"{prefix}{typed}: no such setting. {advice}")
+            if near and not elsewhere:
+                known.setdefault(near, value)
+        return known
+
+    def _places(self, name: str, value: Any) -> Iterator[str]:
+        """The keys of that name in the top sections."""
+        sections = {f"{key}.": section_class(hint) for key, hint in _hints(self.root).items()}
+        for prefix, schema in {"": self.root, **sections}.items():
+            if schema and name in _hints(schema) and _takes(schema, name, value):
+                yield prefix + name
 
     def _value(self, hint: Any, given: Any, key: str, **bounds: Any) -> Any:
         origin, inner = get_origin(hint), get_args(hint)
@@ -98,10 +135,12 @@ class _Builder:
             # Null takes a rewarder or a teacher out, which an override could not do otherwise.
             named = (given or {}).items()
             kept = ((k, v) for k, v in named if v is not None or not section_class(inner[1]))
-            return {str(k): self._value(inner[1], v, f"{key}.{k}") for k, v in kept}
+            items = {str(k): self._value(inner[1], v, f"{key}.{k}") for k, v in kept}
+            return self._whole(items, items.values(), key)
         if get_origin(listing := options(hint)[0]) is list and isinstance(given, list | None):
             (item,) = get_args(listing)
-            return [self._value(item, v, f"{key}[{i}]") for i, v in enumerate(given or [])]
+            entries = [self._value(item, v, f"{key}[{i}]") for i, v in enumerate(given or [])]
+            return self._whole(entries, entries, key)
         try:
             return _scalar(hint, given, bounds)
         except ValidationError as error:
@@ -109,47 +148,59 @@ class _Builder:
         except (TypeError, PydanticSchemaGenerationError):
             limit = ""
         need = limit or f"needs {_describe(hint)}"
-        self._note(key, f"{need}, not {given!r}{_advice(hint, given)}")
-        return None
+        return self._note(key, f"{need}, not {_shown(given)}{_advice(hint, given)}")
 
-    def _rewarder(self, settings: Any, key: str) -> Section | None:
+    def _whole(self, collection: Any, parts: Iterable[Any], key: str) -> Any:
+        if all(part is not _FAULTY for part in parts):
+            return collection
+        self.faulty.add(key)
+        return _FAULTY
+
+    def _rewarder(self, settings: Any, key: str) -> Any:
         if not isinstance(settings, dict):
-            self._note(key, "each rewarder has a name and settings, as in {mine: {kind: rule}}")
-            return None
+            example = "{mine: {kind: rule}}"
+            return self._note(key, f"each rewarder has a name and settings, as in {example}")
         if "kind" not in settings:
-            self._note(f"{key}.kind", "this setting is needed: model, rule, http or judge")
-            return None
+            return self._note(f"{key}.kind", "this setting is needed: model, rule, http or judge")
         kind = settings["kind"] if isinstance(settings["kind"], str) else str(settings["kind"])
         try:
             return self.section(rewarder_class(kind).Config, settings, f"{key}.")
         except InputError as error:
-            self._note(f"{key}.kind", str(error))
-            return None
+            return self._note(f"{key}.kind", str(error))
 
-    def _teacher(self, settings: Any, key: str) -> Section | None:
+    def _teacher(self, settings: Any, key: str) -> Any:
         schema = teacher_class(settings)
         if schema is LocalTeacherConfig and isinstance(settings, dict):
             settings, problems = without_server(settings)
             self.problems += [f"{key}.{problem}" for problem in problems]
         return self.section(schema, settings, f"{key}.")
 
-    def _suggestion(self, key: str, here: Collection[str], prefix: str) -> str:
-        if "." in key:
-            section, _, rest = key.partition(".")
-            return f"In a file, nest it: {section}: {{{rest}: ...}}"
-        elsewhere = [
-            f"{name}.{key}"
-            for name, hint in get_type_hints(self.root).items()
-            if (nested := section_class(hint)) and key in get_type_hints(nested)
-        ]
-        if near := _closest(key, here, cutoff=0.85 if elsewhere else 0.6):
-            return f"Did you mean {prefix}{near}?"
-        if elsewhere:
-            return f"Did you mean {' or '.join(elsewhere)}?"
-        return f"The settings here are {', '.join(sorted(here))}"
+    def _note(self, key: str, problem: str) -> Any:
+        """Once for each key."""
+        if key not in self.faulty:
+            self.faulty.add(key)
+            self.problems.append(f"{key}: {problem}")
+        return _FAULTY
 
-    def _note(self, key: str, problem: str) -> None:
-        self.problems.append(f"{key}: {problem}")
+
+def _bounds(setting: Setting[Any]) -> dict[str, Any]:
+    return dict(setting.metadata.get("bounds", {}))
+
+
+def _takes(schema: type[Section], name: str, value: Any) -> bool:
+    """Whether the value is of that setting's type, and within its range."""
+    hint = _hints(schema)[name]
+    if isinstance(value, dict):
+        return hint is Any or get_origin(hint) is dict or section_class(hint) is not None
+    if hint is Any or options(hint) == [str]:
+        return isinstance(value, str | list if hint is Any else str)
+    bounds = _bounds(next(each for each in fields(schema) if each.name == name))
+    return _Builder(schema)._value(hint, value, name, **bounds) is not _FAULTY
+
+
+def _shown(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
 
 
 def _scalar(hint: Any, given: Any, bounds: dict[str, Any]) -> Any:
@@ -171,18 +222,11 @@ def _scalar(hint: Any, given: Any, bounds: dict[str, Any]) -> Any:
     return adapter.validate_python(given, strict=isinstance(given, bool))  # True is no number.
 
 
-def _closest(word: str, choices: Collection[str], cutoff: float = 0.6) -> str | None:
-    initials = "".join(part[:1] for part in word.split("_"))  # learning_rate is lr
-    if initials in choices:
-        return initials
-    return next(iter(difflib.get_close_matches(word.lower(), choices, 1, cutoff)), None)
-
-
 def _advice(hint: Any, given: Any) -> str:
     if options(hint) == [str] and isinstance(given, bool | float):
         return ". Put it in quotes"
-    near = _closest(str(given), _choices(hint))
-    return f". Did you mean {near}?" if near else ""
+    near = meant(str(given)[:_SHOWN_CHARACTERS], _choices(hint))
+    return f". Did you mean {near[0]}?" if near else ""
 
 
 def _choices(hint: Any) -> list[str]:
@@ -198,4 +242,4 @@ def _describe(hint: Any) -> str:
         return "one of " + ", ".join(choices)
     if options(hint) != [hint]:
         return " or ".join(_describe(o) for o in inner if o is not int or float not in inner)
-    return _TYPE_NAMES.get(origin or hint, f"a {hint.__name__}")
+    return _TYPE_NAMES.get(dict if section_class(hint) else origin or hint, f"a {hint.__name__}")

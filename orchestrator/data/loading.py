@@ -17,6 +17,7 @@ from orchestrator.data import shapes
 from orchestrator.data.alpaca import from_alpaca
 from orchestrator.data.examples import Examples, Pool
 from orchestrator.data.fields import CONVERSATION_KEYS, Fields
+from orchestrator.data.limits import require_shallow
 from orchestrator.data.prompting import Prompting
 from orchestrator.data.reading import read_records
 from orchestrator.data.records import BadRow, BadSource, fold
@@ -102,6 +103,7 @@ def _load(
                     sizes[index] += 1
                     try:
                         record = _as_record(value, prompt_key, source.rename)
+                        require_shallow(record)
                         if not prompting.template:
                             record = from_alpaca(record, prompt_key, source.rename)
                         encoded = encode(record)

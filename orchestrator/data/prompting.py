@@ -12,6 +12,7 @@ from actors.types.transcript import Message, Prompt, Row, Tools
 from orchestrator.config.data import PromptConfig
 from orchestrator.config.prompt_template import compile_template
 from orchestrator.data.fields import Fields
+from orchestrator.data.limits import require_short
 from orchestrator.data.records import BadRow, fold
 
 
@@ -78,6 +79,7 @@ class Prompting:
                 prompt = [Message(role="system", content=system), *prompt]
             elif own and own.strip() not in first["content"]:
                 prompt = [{**first, "content": f"{own}\n\n{first['content']}"}, *rest]
+        require_short("the prompt", prompt)
         tools = () if "tools" in self.columns else _tools(fields.get("tools"))
         text = given if isinstance(given, str) and given != prompt and not self.system else None
         return Row(prompt, fields.rest, fields.name, tools, text)

@@ -11,6 +11,7 @@ from actors.bridge.messages import as_reply, is_prefilled, read_message, show
 from actors.types.batches import Demonstration, Pair
 from actors.types.transcript import Message, Prompt, Reply, Row
 from orchestrator.data.fields import CONVERSATION_KEYS, Fields
+from orchestrator.data.limits import require_short
 from orchestrator.data.prompting import Prompting
 from orchestrator.data.records import BadRow
 
@@ -130,8 +131,10 @@ def _exchange(
     if prompt and type(reply) in (str, int):
         if prompting.markup and prompt is not given:
             reply = prompting.markup.answer(str(reply), continues=is_prefilled(prompt))
+        require_short(repr(key), str(reply))
         return _answerable(prompt), str(reply)
     *turns, last = _messages(reply, key)
+    require_short(repr(key), last)
     if last["role"] != "assistant":
         raise BadRow(f"{key!r} ends with a turn by {show(last['role'])}, not by the assistant")
 

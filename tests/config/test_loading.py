@@ -124,6 +124,47 @@ def test_the_problems_of_all_sections_come_at_once():
     assert keys == {"run.stps", "policy.lr", "rollout.engine", "critic.betas"}
 
 
+def test_no_kind_of_mistake_hides_another_or_is_told_twice():
+    mistakes = {
+        "run.steps": "run.steps",
+        "rollout.stop=[a": "rollout.stop=[a",
+        "run.dir=${nowhere}": "run.dir",
+        "run.address=${oc.env:NOT_SET_ANYWHERE}": "run.address",
+        "policy.lr=fast": "policy.lr",
+        "policy.offload=parameters": "policy.offload",
+        "algorithm.advantge=grpo": "algorithm.advantge",
+        "algorithm.scale_by_std=false": "data.samples_per_prompt",  # grpo needs two.
+        "data.eval=[{}, a.txt, 3.5, {path: a, weight: 0}]": "data.eval[0] data.eval[3].weight",
+        "rewards.a={kind: http, weight: x}": "rewards.a.url rewards.a.weight",
+        "rewards.b={kind: rule, function: length, clip: [1]}": "rewards.b.clip",
+    }
+    _, *problems = refusal(*mistakes).split("\n- ")
+    keys = [problem.split()[0].strip("':") for problem in problems]
+    assert sorted(keys) == sorted(" ".join(mistakes.values()).split())
+
+
+@pytest.mark.parametrize(
+    ("override", "suggestion"),
+    [
+        ("policy.epochs=3", "algorithm.epochs"),
+        ("policy.epoch=3", None),
+        ("policy.min_lr=0", None),
+        ("policy.lr_scheduler=cosine", "policy.schedule"),
+        ("policy.num_workers=2", "policy.workers"),
+        ("policy.trust_remote_cod=some/repo", None),
+        ("rollout.top_n=50", "rollout.top_k"),
+        ("rollout.top_n=0.9", "rollout.top_p"),
+        ("rollout.temp=0.7", "rollout.temperature"),
+        ("rollout.min_new_tokens=4", None),
+        ("run.dri=out", "run.dir"),
+        ("run.resume=true", None),
+    ],
+)
+def test_a_suggestion_is_a_near_key_that_takes_the_value_or_there_is_none(override, suggestion):
+    advice = refusal(override).partition("no such setting. ")[2]
+    assert advice.startswith(f"Did you mean {suggestion}?" if suggestion else "The settings here")
+
+
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [

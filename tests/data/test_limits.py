@@ -1,0 +1,84 @@
+"""Rows that are absurd, or damaged."""
+
+import csv
+import gzip
+import io
+import json
+from contextlib import suppress
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from actors.errors import InputError
+from orchestrator.data import load_demonstrations, load_pairs, load_prompts, read_responses
+from tests.damage import mistyped, seeds, torn
+
+LONG = "é" * (2**21 + 1)
+CALL = {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+TURNS = [
+    {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "content": "1"},
+]
+ANSWER = {"role": "assistant", "content": "Yes", "reasoning_content": "Hm"}
+PLAIN = {"prompt": "Why?", "response": "So", "chosen": "So", "rejected": "No", "margin": 1}
+ROWS = [
+    PLAIN,
+    {"prompt": TURNS, "chosen": [ANSWER], "rejected": "No", "response": ANSWER, "tools": [CALL]},
+    {"messages": [*TURNS, ANSWER], "system": "Be kind"},
+    {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Ho"}]},
+    {"instruction": "Add", "input": "1 2", "output": "3", "history": [["a", "b"]]},
+]
+READERS = [load_prompts, load_demonstrations, load_pairs, read_responses]
+
+
+@pytest.mark.parametrize(
+    ("read", "row", "what"),
+    [
+        (load_prompts, {"prompt": LONG}, "the prompt"),
+        (load_prompts, {"prompt": "a", "system": LONG}, "the prompt"),
+        (load_pairs, PLAIN | {"rejected": LONG}, "'rejected'"),
+        (load_demonstrations, {"messages": [TURNS[0], ANSWER | {"content": LONG}]}, "'messages'"),
+    ],
+)
+def test_text_beyond_the_limit_is_refused_but_a_column_may_be_longer(tmp_path, read, row, what):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(PLAIN | {"tests": LONG}))
+    assert len(read(str(path))) == 1
+    path.write_text(json.dumps(row))
+    with pytest.raises(InputError, match=f"row 1: {what} has 4.0 MiB of text, and the limit is 4"):
+        read(str(path))
+
+
+@pytest.mark.parametrize("depth", [64, 900, 100_000])
+def test_a_row_that_is_nested_too_deeply_is_refused(tmp_path, depth):
+    (path := tmp_path / "a.jsonl").write_text(f'{{"prompt": "a", "b": {"[" * depth}{"]" * depth}}}')
+    with pytest.raises(InputError, match=r"limit of 64 levels|recursion depth"):
+        load_prompts(str(path))
+
+
+def files():
+    lines = "\n".join(map(json.dumps, [PLAIN] * 3)).encode()
+    table, parquet = io.StringIO(), io.BytesIO()
+    csv.writer(table).writerows([PLAIN, PLAIN.values(), [json.dumps(TURNS), "a", "b", "c", ""]])
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([PLAIN] * 3), parquet)
+    return {
+        "a.jsonl": lines,
+        "a.jsonl.gz": gzip.compress(lines, mtime=0),
+        "a.json": json.dumps({"data": [PLAIN] * 3}, indent=1).encode(),
+        "a.csv": table.getvalue().encode(),
+        "a.tsv": "prompt\tresponse\nWhy?\tSo\n".encode("utf-16"),
+        "a.txt": b"Why?\nHow?\n",
+        "a.parquet": parquet.getvalue(),
+    }
+
+
+def test_a_damaged_file_loads_or_is_refused(tmp_path):
+    whole = files()
+    for rng in seeds(150):
+        name = rng.choice(list(whole))
+        (tmp_path / name).write_bytes(torn(whole[name], rng))
+        (tmp_path / "b.jsonl").write_text(json.dumps(mistyped(rng.choice(ROWS), rng)))
+        for path, read in ((name, rng.choice(READERS)), *(("b.jsonl", each) for each in READERS)):
+            with suppress(InputError):
+                list(read(str(tmp_path / path)))

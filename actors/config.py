@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from actors.settings import REQUIRED, Section, bounded, local_file
+from actors.settings import REQUIRED, Section, bounded, home_problem, local_file
 from actors.storage.uri import uri_problem
 
 # Pass-through settings that would break loss scaling, checkpoints or the sampler's agreement.
@@ -22,6 +22,7 @@ _VLLM_OWNED = {
     *("distributed_executor_backend", "weight_transfer_config", "enable_sleep_mode"),
     *("max_num_batched_tokens", "speculative_config"),
 }
+MAX_WORKERS = 1024
 CLIPS = ("clip", "clip_high", "dual_clip")
 """The settings that are arguments of the loss function."""
 
@@ -38,7 +39,7 @@ def _dotted(settings: dict[str, Any]) -> Iterator[str]:
 class WorkersConfig(Section):
     """How many workers a role has, and where they run."""
 
-    workers: int = bounded(1, at_least=1)
+    workers: int = bounded(1, at_least=1, at_most=MAX_WORKERS)
     """Number of workers."""
     gpus: float | None = bounded(None, at_least=0)
     """GPUs for each worker; fractions too. Null: one for a model, if the cluster has any."""
@@ -103,7 +104,7 @@ class TextConfig(Section):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if problem := uri_problem(self.model or ""):
+        if problem := uri_problem(self.model or "") or home_problem(self.model):
             yield f"model: {problem}"
 
 

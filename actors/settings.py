@@ -4,6 +4,7 @@ A config class is a keyword-only dataclass. The docstring under each field is it
 config reference. Rules that span fields go in `problems`.
 """
 
+import os.path
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -46,6 +47,13 @@ def bounded(
     """A number that the config loader holds to a range."""
     bounds = {"ge": at_least, "gt": above, "le": at_most, "allow_inf_nan": False}
     return field(default=default, metadata={"bounds": bounds})
+
+
+def home_problem(path: str | None) -> str | None:
+    """`~runs/a` is in the home of a user called `runs`, and pathlib raises if there is none."""
+    if path and os.path.expanduser(path).startswith("~"):  # noqa: PTH111
+        return f"{path!r} is in no user's home. For your own, start it with ~/"
+    return None
 
 
 def local_file(default: str | None) -> Any:

@@ -59,11 +59,12 @@ def evaluate(
 ) -> None:
     """Evaluate a model or a checkpoint on data.eval, without training."""
     from actors.settings import REQUIRED
-    from orchestrator.config.loader import find, load, read
+    from orchestrator.config.loader import find, load
+    from orchestrator.config.reading import read
     from orchestrator.config.schema import TrainConfig
 
     overrides = overrides or []
-    data = read(TrainConfig, find(config), overrides).get("data")
+    data = read(TrainConfig, find(config), overrides)[0].get("data")
     if isinstance(data, dict) and data.get("eval") and data.get("train", REQUIRED) == REQUIRED:
         overrides.append("data.train=${data.eval}")  # A config needs one, but it is not read.
     loaded = load(TrainConfig, config, overrides)

@@ -52,7 +52,7 @@ class AlgorithmConfig(LossConfig):
     """Samples over which the adaptive weight changes by about a fifth, at most."""
     kl_budget: float | None = bounded(None, above=0)
     """End the run after the first step whose KL is above this."""
-    epochs: int = bounded(1, at_least=1)
+    epochs: int = bounded(1, at_least=1, at_most=1000)
     """Passes over each step's samples."""
     minibatches: int = bounded(1, at_least=1)
     """Optimizer steps in each pass."""
@@ -69,7 +69,7 @@ class AlgorithmConfig(LossConfig):
     """Dynamic sampling: replace the groups whose rewards are all equal, before length penalties."""
     max_tie_rounds: int = bounded(10, at_least=1)
     """With `drop_ties`: a step looks at up to this many times `data.prompts_per_step` groups."""
-    max_staleness: int = bounded(0, at_least=0)
+    max_staleness: int = bounded(0, at_least=0, at_most=1000)
     """Steps that sampling and scoring may run ahead of training. 0: on-policy."""
     max_logprob_gap: float | None = bounded(None, above=0)
     """A `rollout/logprob_gap` up to this passes, whatever its cause. Null: 0.001, or

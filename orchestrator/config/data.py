@@ -9,8 +9,9 @@ from typing import Any, Literal
 from actors.errors import InputError
 from actors.settings import REQUIRED, Section, bounded, local_file
 from orchestrator.config.prompt_template import compile_template
-from orchestrator.config.sources import parse_sources
+from orchestrator.config.sources import source_problems
 
+MAX_STEP_SAMPLES = 2**18
 _LATEX_AS_ESCAPE = re.compile(r"[\a\x08\f\r\v][a-z]+|\t(?:imes|ext)\b")
 
 
@@ -57,31 +58,36 @@ class SourcesConfig(PromptConfig):
         yield from super().problems()
         given = {"train": self.train} | ({} if self.eval is None else {"eval": self.eval})
         for key, source in given.items():
-            try:
-                parse_sources(source, key)
-            except InputError as error:
-                yield str(error)
+            yield from source_problems(source, key)
 
 
 @dataclass(kw_only=True)
 class DataConfig(SourcesConfig):
     """The prompts of a PPO run."""
 
-    prompts_per_step: int = bounded(16, at_least=1)
+    prompts_per_step: int = bounded(16, at_least=1, at_most=MAX_STEP_SAMPLES)
     """Prompts in one step."""
-    samples_per_prompt: int = bounded(1, at_least=1)
+    samples_per_prompt: int = bounded(1, at_least=1, at_most=4096)
     """Responses sampled for each prompt."""
     max_prompt_tokens: int | None = bounded(None, at_least=1)
     """Longest prompt, once templated. Null: what the policy has room for, up to 8,192."""
     overlong: Literal["fail", "drop", "cut"] = "fail"
     """What happens to a longer prompt."""
 
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if (samples := self.prompts_per_step * self.samples_per_prompt) > MAX_STEP_SAMPLES:
+            yield (
+                f"prompts_per_step: times samples_per_prompt it makes {samples:,} samples a step, "
+                f"and the limit is {MAX_STEP_SAMPLES:,}"
+            )
+
 
 @dataclass(kw_only=True)
 class ExampleConfig(SourcesConfig):
     """The demonstrations of `sft`, or the pairs of `rm`."""
 
-    batch_size: int = bounded(16, at_least=1)
+    batch_size: int = bounded(16, at_least=1, at_most=MAX_STEP_SAMPLES)
     """Examples in one step, over all workers."""
     holdout: float = bounded(0.0, at_least=0, at_most=0.5)
     """Share of `train` that is kept back for evaluation when `eval` is null."""

@@ -17,7 +17,7 @@ from actors.config import (
 from actors.environments import EnvironmentConfig
 from actors.errors import InputError
 from actors.rewards import RewarderConfig
-from actors.settings import REQUIRED, Section, bounded
+from actors.settings import REQUIRED, Section, bounded, home_problem
 from actors.storage import Location, locate
 from actors.storage.uri import TIMEOUT, is_uri, uri_problem
 from actors.teachers.config import TeacherConfig
@@ -36,7 +36,7 @@ class RunConfig(Section):
 
     dir: str = REQUIRED
     """The run folder. Without `checkpoint.uri`, every node that trains must see it."""
-    steps: int = bounded(100, at_least=1)
+    steps: int = bounded(100, at_least=1, at_most=10_000_000)
     """The last step. Raise it to extend a finished run."""
     seed: int = bounded(0, at_least=0, at_most=2**32 - 1)
     """Decides data order, sampling and new weights."""
@@ -60,6 +60,8 @@ class RunConfig(Section):
     def problems(self) -> Iterator[str]:
         if is_uri(self.dir):
             yield "dir: it is a folder on the driver's disk. Give the bucket as checkpoint.uri"
+        if problem := home_problem(self.dir):
+            yield f"dir: {problem}"
         for name in sorted(set(self.loggers) - {"tensorboard", "wandb"}):
             yield f"loggers: {name!r} is neither tensorboard nor wandb"
 

@@ -20,8 +20,8 @@ services:
     <<: *node
     build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
     # With no cores to offer, the head keeps to the drivers.
-    command: ray start --block --head --port=6379 --dashboard-host=0.0.0.0 --num-cpus=0
-    ports: ["127.0.0.1:8265:8265"]
+    command: ray start --block --head --port=6379 --dashboard-host=0.0.0.0 --num-cpus=0 --metrics-export-port=8080
+    ports: ["127.0.0.1:8265:8265", "127.0.0.1:8080:8080"] # The Jobs API, and the metrics.
     healthcheck:
       test: ray status --address=127.0.0.1:6379
       interval: 10s

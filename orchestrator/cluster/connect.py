@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import site
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -38,14 +39,20 @@ def embeds(address: str | None) -> bool:
 
 
 @contextlib.contextmanager
-def connect(address: str | None, last_words: Say = _to_stderr, **resources: Any) -> Iterator[None]:
-    """`resources` are those that an embedded cluster declares, if not the machine's own.
+def connect(
+    address: str | None,
+    last_words: Say = _to_stderr,
+    metrics_port: int | None = None,
+    **options: Any,
+) -> Iterator[None]:
+    """`metrics_port` and `options`, such as `num_cpus`, are for an embedded cluster.
 
     If it dies, `last_words` tells the user, and the process ends.
     """
     os.environ.update(_ALWAYS)
     if embeds(address):
-        with _embedded(resources, last_words):
+        options |= _serving_metrics(metrics_port) if metrics_port else {}
+        with _embedded(options, last_words):
             yield
         return
     ray = _import_ray()
@@ -59,8 +66,19 @@ def connect(address: str | None, last_words: Say = _to_stderr, **resources: Any)
         ray.shutdown()
 
 
+def _serving_metrics(port: int) -> dict[str, int]:
+    """They need no token. The cluster's would let a scraper run code, and nobody is told it."""
+    try:
+        socket.create_server(("127.0.0.1", port)).close()  # Or Ray would die, and not say why.
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise InputError(f"run.metrics_port: cannot use {port}: {reason}. Choose another") from None
+    os.environ["RAY_AUTH_SKIP_METRICS"] = "1"
+    return {"_metrics_export_port": port}
+
+
 @contextlib.contextmanager
-def _embedded(resources: Mapping[str, Any], last_words: Say) -> Iterator[None]:
+def _embedded(options: Mapping[str, Any], last_words: Say) -> Iterator[None]:
     """On loopback only, behind a token, contacting no other host, and gone afterwards."""
     os.environ.update(
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # The switch that makes Ray keep to loopback.
@@ -80,7 +98,7 @@ def _embedded(resources: Mapping[str, Any], last_words: Say) -> Iterator[None]:
             # Without this file at home, a head node asks the clouds' metadata servers where it is.
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
             with temporarily(HOME=home, PYTHONUSERBASE=site.getuserbase(), **guard.environment):
-                ray.init("local", include_dashboard=False, _temp_dir=home, **_QUIET, **resources)
+                ray.init("local", include_dashboard=False, _temp_dir=home, **_QUIET, **options)
             _supervise(ray, guard, ending, last_words)
         yield
 

@@ -64,7 +64,8 @@ def test_the_build_context_has_all_that_the_wheel_is_made_of():
 
 def test_the_composed_nodes_find_each_other_and_demand_a_token():
     port = parse(SERVICES["head"]["command"])["port"]
-    assert SERVICES["head"]["ports"] == ["127.0.0.1:8265:8265"]
+    published = (8265, parse(SERVICES["head"]["command"])["metrics-export-port"])
+    assert SERVICES["head"]["ports"] == [f"127.0.0.1:{each}:{each}" for each in published]
     assert parse(SERVICES["head"]["healthcheck"]["test"])["address"].endswith(f":{port}")
     for name, service in SERVICES.items():
         assert parse(service["command"]).get("address") == (

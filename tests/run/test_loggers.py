@@ -1,14 +1,17 @@
 import os
+import socket
 import subprocess
 import sys
 
 import pytest
 
 from actors.errors import InputError
+from orchestrator.cluster.connect import connect
 from orchestrator.config.schema import JobConfig, RunConfig
 from orchestrator.telemetry.folder import RunFolder
 from orchestrator.telemetry.journal import Journal
-from orchestrator.telemetry.loggers import open_loggers
+from orchestrator.telemetry.loggers import Loggers
+from orchestrator.telemetry.loggers.prometheus import series
 from orchestrator.telemetry.report import write_report
 
 
@@ -20,7 +23,7 @@ def read_tensorboard(folder):
 
 def test_tensorboard_shows_numbers_while_the_run_goes_on(tmp_path):
     pytest.importorskip("tensorboard")
-    loggers = open_loggers(["tensorboard"], tmp_path, {}, print)
+    loggers = Loggers(["tensorboard"], RunFolder(tmp_path, ""), {}, print)
     loggers.log(1, {"kl": 0.5})
     loggers.log(1, {"eval/reward": 2})
     assert read_tensorboard(tmp_path) == {"kl": [(1, 0.5)], "eval/reward": [(1, 2)]}
@@ -30,13 +33,13 @@ def test_tensorboard_shows_numbers_while_the_run_goes_on(tmp_path):
 @pytest.mark.parametrize("restart", [True, False], ids=["resume", "recovery"])
 def test_tensorboard_hides_the_steps_that_a_checkpoint_undid(tmp_path, restart):
     pytest.importorskip("tensorboard")
-    loggers = open_loggers(["tensorboard"], tmp_path, {}, print)
+    loggers = Loggers(["tensorboard"], RunFolder(tmp_path, ""), {}, print)
     for step in (1, 2):
         loggers.log(step, {"kl": 1})
     if restart:
         loggers.close()
-        loggers = open_loggers(["tensorboard"], tmp_path, {}, print)
-    loggers.rewind()
+        loggers = Loggers(["tensorboard"], RunFolder(tmp_path, ""), {}, print)
+    loggers.rewind(1)
     loggers.log(2, {"kl": 5})
     loggers.close()
     assert read_tensorboard(tmp_path) == {"kl": [(1, 1), (2, 5)]}
@@ -68,9 +71,11 @@ def test_a_resumed_run_continues_the_same_wandb_run_and_hides_the_command_line(t
     pytest.importorskip("wandb")
     script = """
 import pathlib, sys
-from orchestrator.telemetry.loggers import open_loggers
+from orchestrator.telemetry.folder import RunFolder
+from orchestrator.telemetry.loggers import Loggers
+folder = RunFolder(pathlib.Path(sys.argv[1]), "")
 for step in (1, 2):
-    loggers = open_loggers(["wandb"], pathlib.Path(sys.argv[1]), {"model": "tiny-one"}, print)
+    loggers = Loggers(["wandb"], folder, {"model": "tiny-one"}, print)
     loggers.log(step, {"kl": step + 0.625})
     loggers.close()
 """
@@ -87,15 +92,33 @@ for step in (1, 2):
 
 
 @pytest.mark.parametrize(
-    ("name", "module"), [("wandb", "wandb"), ("tensorboard", "torch.utils.tensorboard")]
+    ("key", "name", "labels"),
+    [
+        ("reward/mean", "reward_mean", {}),
+        ("reward/meaning", "rewarder_score", {"rewarder": "meaning"}),
+        ("reward/my-rule/logs/a/b\n", "rewarder_log", {"rewarder": "my-rule", "key": "a/b\n"}),
+        ("bridge/noncanonical", "bridge_noncanonical", {}),
+        ("speed/rewards.rm/mfu", "role_mfu", {"role": "rewards.rm"}),
+        ("teacher_kl", "teacher_kl", {}),
+        ("teacher/big/kl", "per_teacher_kl", {"teacher": "big"}),
+        ("eval/by/C++/pass@4", "eval", {"figure": "by/C++/pass@4"}),
+    ],
 )
-def test_a_missing_client_names_its_extra(tmp_path, monkeypatch, name, module):
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(InputError, match=f"pip install {name}"):
-        open_loggers([name], tmp_path, {}, print)
+def test_the_names_that_users_choose_are_labels_for_prometheus(key, name, labels):
+    assert series(key) == (f"parley_{name}", labels)
 
 
-def test_an_unknown_logger_is_refused_with_the_known_ones():
-    (problem,) = RunConfig(dir="run", loggers=["mlflow"]).problems()
-    assert "'mlflow' is neither tensorboard nor wandb" in problem
+def test_a_metrics_port_that_is_taken_is_refused_before_ray_starts(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        cluster = connect(None, metrics_port=taken.getsockname()[1])
+        with pytest.raises(InputError, match=r"run\.metrics_port: .* already in use"), cluster:
+            pass
+
+
+def test_a_logger_that_cannot_work_is_refused():
+    unknown, no_ray = RunConfig(
+        dir="r", loggers=["comet", "prometheus"], in_process=True
+    ).problems()
+    assert "'comet' is none of mlflow, prometheus, tensorboard, wandb" in unknown
+    assert "run.in_process has no Ray" in no_ray

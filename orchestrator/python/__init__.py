@@ -22,8 +22,11 @@ class RunResult:
     """What a run's folder holds, from its first step on, however often it was resumed."""
 
     dir: Path
-    model: Path | None
-    """The trained model's folder. None if `parley stop` ended the run early."""
+    model: Path | str | None
+    """The trained model's folder, or its URI if this disk had no room for it.
+
+    None if `parley stop` ended the run early.
+    """
     metrics: list[dict[str, Any]] = field(repr=False)
     """One for each step, as in `metrics.jsonl`."""
     evals: list[dict[str, Any]] = field(repr=False)
@@ -63,9 +66,13 @@ def _run(stage: str, given: Config, overrides: Mapping[str, Any]) -> RunResult:
 
     # The first reading finds the config's mistakes before anything is written, and says where to.
     path = Path(loaded(Nowhere()).run.dir).expanduser().absolute()
-    driver.run(loaded(Inputs(path)))
+    driver.run(config := loaded(Inputs(path)))
+    return _result(path, trained_role(stage), config.checkpoint.uri)
 
+
+def _result(path: Path, role: str, uri: str | None) -> RunResult:
     folder = RunFolder(path, "")
     metrics, evals = (list(folder.records(name)) for name in ("metrics.jsonl", "evals.jsonl"))
     finished = metrics and folder.read(EXPORTED, None) == metrics[-1]["step"]
-    return RunResult(path, path / trained_role(stage) if finished else None, metrics, evals)
+    model = f"{uri.rstrip('/')}/{role}" if uri and not (path / role).exists() else path / role
+    return RunResult(path, model if finished else None, metrics, evals)

@@ -127,7 +127,8 @@ def _cluster(config: JobConfig, journal: Journal) -> Iterator[Cluster]:
     if config.run.in_process:
         yield InProcessCluster(config.roles())
         return
-    with connect(config.run.address, terminal.last_words):
+    metrics_port = config.run.metrics_port if "prometheus" in config.run.loggers else None
+    with connect(config.run.address, terminal.last_words, metrics_port):
         # It imports Ray, which has to wait until `connect` has prepared its settings.
         from orchestrator.cluster.ray_cluster import RayCluster
 

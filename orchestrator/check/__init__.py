@@ -1,7 +1,5 @@
 """The preflight: all that configs, tokenizers and data can tell before any weights load."""
 
-import importlib.util
-
 from actors.config import ModelConfig
 from actors.dry_load import dry_load, require_weights, shape_of
 from actors.rewards.kinds.model import ModelRewarderConfig
@@ -16,6 +14,7 @@ from orchestrator.config.schema import (
     SupervisedConfig,
     TrainConfig,
 )
+from orchestrator.telemetry import loggers
 
 
 def check(config: JobConfig, elsewhere: bool = False) -> Preflight:
@@ -42,9 +41,8 @@ def check(config: JobConfig, elsewhere: bool = False) -> Preflight:
         check_tensor_parallel(preflight, config.rollout.tensor_parallel)
     with preflight.collecting(), preflight.if_here():
         config.store()
-    for name in config.run.loggers:
-        if not elsewhere and not importlib.util.find_spec(name):
-            preflight.add_problems(f"run.loggers: {name} is not installed. Run: pip install {name}")
+    if not elsewhere:
+        preflight.add_problems(*loggers.not_installed(config.run.loggers))
     evaluates = preflight.held_out or preflight.problems or not preflight.train
     usual = EvalConfig(rows=config.eval.rows)
     changed = [key for key, value in vars(config.eval).items() if value != getattr(usual, key)]

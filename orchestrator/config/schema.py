@@ -26,6 +26,7 @@ from orchestrator.config.data import DataConfig, ExampleConfig, PromptConfig
 
 REWARD_SUMMARIES = ("mean", "std", "dropped", "unscored")
 """The metrics under `reward/` that are of all rewarders together, and so can name none."""
+LOGGERS = ("mlflow", "prometheus", "tensorboard", "wandb")
 ENVIRONMENT = "environment"
 """The name of the environment's reward among the rewarders'."""
 
@@ -55,15 +56,19 @@ class RunConfig(Section):
     inspected_samples: int = bounded(4, at_least=0, at_most=64)
     """Samples of one PPO step that are stored action by action, for `parley inspect`."""
     loggers: list[str] = field(default_factory=list)
-    """Also send the metrics to `tensorboard` or `wandb`."""
+    """Also send the metrics to `mlflow`, `prometheus`, `tensorboard` or `wandb`."""
+    metrics_port: int = bounded(9464, at_least=1024, at_most=65535)
+    """With the `prometheus` logger: where an embedded Ray serves the metrics, on loopback."""
 
     def problems(self) -> Iterator[str]:
         if is_uri(self.dir):
             yield "dir: it is a folder on the driver's disk. Give the bucket as checkpoint.uri"
         if problem := home_problem(self.dir):
             yield f"dir: {problem}"
-        for name in sorted(set(self.loggers) - {"tensorboard", "wandb"}):
-            yield f"loggers: {name!r} is neither tensorboard nor wandb"
+        for name in sorted(set(self.loggers) - set(LOGGERS)):
+            yield f"loggers: {name!r} is none of {', '.join(LOGGERS)}"
+        if self.in_process and "prometheus" in self.loggers:
+            yield "loggers: Ray serves the metrics for prometheus, and run.in_process has no Ray"
 
 
 @dataclass(kw_only=True)

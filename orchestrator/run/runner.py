@@ -66,6 +66,7 @@ class Runner:
         finally:
             self._stage.abandon()
             self._fleet.stop()
+            self._journal.saved(self._recovery.saver.last_step)
 
     @property
     def _stopping(self) -> bool:
@@ -75,6 +76,7 @@ class Runner:
         journal = self._journal
         await self._catch_up_on_evaluation()
         while journal.step < self._config.run.steps and not self._stage.done:
+            journal.saved(self._recovery.saver.last_step)
             await self._serve_requests()
             if self._stopping:
                 await self._recovery.save_and_wait()

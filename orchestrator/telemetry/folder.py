@@ -18,6 +18,7 @@ EVAL_SAMPLES = "eval_samples.jsonl"
 INSPECTED = "inspect.jsonl"
 DRIVER = ".driver"
 """At `checkpoint.uri`: the mark of the driver that started last."""
+MLFLOW_RUN = "mlflow-run-id"
 _MARK = ".mark"
 _LOCK = ".lock"
 _BY_STEP = ("metrics.jsonl", "samples.jsonl", "evals.jsonl", EVAL_SAMPLES, INSPECTED)
@@ -25,7 +26,7 @@ WRITTEN = (*_BY_STEP, "config.yaml", "checkpoints", "policy", "model", "trace.js
 RECORDS = (
     *_BY_STEP,
     *("config.yaml", "events.jsonl", "warnings.jsonl", "scale.json", ".rows-per-step", EXPORTED),
-    *("mlflow-run-id", "wandb/run-id"),
+    *(MLFLOW_RUN, "wandb/run-id"),
 )
 """The files that `checkpoint.uri` holds too."""
 

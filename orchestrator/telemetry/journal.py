@@ -16,7 +16,7 @@ from orchestrator.telemetry.folder import EVAL_SAMPLES, RunFolder
 from orchestrator.telemetry.health import Health
 from orchestrator.telemetry.inspection import store
 from orchestrator.telemetry.inspection.record import inspected
-from orchestrator.telemetry.loggers import open_loggers
+from orchestrator.telemetry.loggers import Loggers
 from orchestrator.telemetry.timeline import Timeline
 
 
@@ -35,7 +35,7 @@ class Journal:
         self._said: set[str] = set()
         self._evaluation: str | None = None
         """A line that waits for that of its step."""
-        self._loggers = open_loggers(config.run.loggers, folder.path, plain(config), self.warn)
+        self._loggers = Loggers(config.run.loggers, folder, plain(config), self.warn)
 
     @contextmanager
     def opened(self, takes_steps: bool = True) -> Iterator[None]:
@@ -88,6 +88,11 @@ class Journal:
         everyone = [worker for workers in self._workers.values() for worker in workers]
         self.folder.write("workers.json", json.dumps(everyone, indent=1) + "\n")
 
+    def saved(self, step: int | None) -> None:
+        """`step` is that of the newest checkpoint, if there is one."""
+        if step:
+            self._loggers.saved(step)
+
     def rewind(self, step: int | None) -> None:
         """Back to the end of `step`, or with None to before the first evaluation."""
         self.step, self._evaluation = step or 0, None
@@ -96,7 +101,7 @@ class Journal:
         for record in self.folder.records("metrics.jsonl"):
             self._health.observe(record)
         self.timeline.drain()
-        self._loggers.rewind()
+        self._loggers.rewind(self.step)
         self._bar.rewind(self.step)
 
     def stepped(

@@ -296,4 +296,4 @@ def test_evaluations_compare_across_a_resize_but_not_across_weights_or_rows():
 def test_a_logger_that_is_not_installed_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     (problem,) = ppo(run={"loggers": ["tensorboard", "wandb"]}).problems
-    assert "pip install wandb" in problem
+    assert "pip install 'parley-rlhf[wandb]'" in problem

@@ -2,20 +2,38 @@
 
 import ipaddress
 import json
+import re
 import shutil
+import socket
+from pathlib import Path
 from statistics import fmean
 
+import httpx
 import psutil
 import pytest
 import torch
 import transformers
+from prometheus_client.parser import text_string_to_metric_families
 
-from tests.runs import Run, parley, survivors, tiny_settings
+from orchestrator.telemetry.loggers.prometheus import series
+from tests.runs import RULES, Run, parley, survivors, tiny_settings
 from tests.servers import JudgeServer, RewardServer
 from tests.tiny import tiny_model
 
 KEY = "sk-only-in-the-environment"
 STEPS = 30
+ROOT = Path(__file__).parents[2]
+HOLDING = """
+import pathlib, time
+
+def held(prompt, response):
+    here = pathlib.Path(__file__).parent
+    while (here / "hold").exists() and any(
+        metrics.read_text().count("\\n") == 3 for metrics in here.glob("*/metrics.jsonl")
+    ):
+        time.sleep(0.05)
+    return letters(prompt, response)
+"""
 
 
 def endpoints(processes):
@@ -30,16 +48,33 @@ def endpoints(processes):
     return {ipaddress.ip_address(address.removeprefix("::ffff:")) for address in found}
 
 
+def scrape_in_a_long_step(port):
+    """Parley's samples, once its step has lasted for longer than Ray remembers a gauge."""
+    text = httpx.get(f"http://127.0.0.1:{port}/metrics", timeout=60, trust_env=False).text
+    ours = "\n".join(line for line in text.splitlines() if line.startswith("ray_parley_"))
+    samples = [each for family in text_string_to_metric_families(ours) for each in family.samples]
+    values = {each.name: each.value for each in samples}
+    waited = values.get("ray_parley_seconds_since_step", 0) > 3
+    return samples if waited and values["ray_parley_step"] == 3 else None
+
+
 @pytest.fixture(scope="module")
 def learned(tmp_path_factory):
     """One run with three vocabularies, every kind of rewarder, and evaluation."""
     folder = tmp_path_factory.mktemp("learned")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
     with RewardServer(fault_rate=0.1, key=KEY) as server, JudgeServer(key=KEY) as judge:
         light = {"weight": 0.001}
         remote = light | {"api_key_env": "TEST_KEY"}
         settings = tiny_settings(
             folder,
-            run={"steps": STEPS},
+            run={
+                "steps": STEPS,
+                "dir": f"{folder}/été",
+                "loggers": ["prometheus"],
+                "metrics_port": port,
+            },
             data={
                 "prompts_per_step": 8,
                 "samples_per_prompt": 4,
@@ -50,13 +85,18 @@ def learned(tmp_path_factory):
             algorithm={"epochs": 2, "minibatches": 2, "kl_coef": 0.001, "critic_warmup_steps": 1},
             checkpoint={"every": 10, "keep": 1},
             rewards={
+                "letters": {"function": f"{folder}/rules.py:held"},
                 "model": light | {"kind": "model", "model": tiny_model("bert", "wordpiece", 1)},
                 "http": remote | {"kind": "http", "url": f"{server.url}/score"},
                 "judge": remote | {"kind": "judge", "base_url": judge.base_url, "model": "judge"},
             },
         )
-        run = Run(settings).start(TEST_KEY=KEY)
-        run.reach(1)
+        (folder / "rules.py").write_text(RULES + HOLDING)
+        (folder / "hold").touch()
+        run = Run(settings).start(TEST_KEY=KEY, RAY_metrics_report_interval_ms="1000")
+        run.reach(3)
+        run.scraped = run.until(lambda: scrape_in_a_long_step(port), pause=1)
+        (folder / "hold").unlink()
         run.processes, run.live = run.descendants(), run.workers()
         run.addresses = endpoints([psutil.Process(run.process.pid), *run.processes])
         return run.wait()
@@ -106,6 +146,32 @@ def test_the_embedded_cluster_keeps_to_loopback_and_leaves_nothing(learned):
     assert len(learned.live) == 8
     assert not survivors(learned.processes, seconds=0)
     assert learned.workers() == []
+
+
+def test_a_scrape_gives_the_last_step_and_the_last_evaluation(learned):
+    def scraped(name, **labels):
+        wanted = {"run": str(learned.dir).replace("é", "\\xe9"), **labels}.items()
+        found = (s for s in learned.scraped if s.name == name and wanted <= s.labels.items())
+        return next(found).value
+
+    third = learned.lines("metrics")[2]
+    assert scraped("ray_parley_reward_mean") == third["reward/mean"]
+    assert scraped("ray_parley_rewarder_score", rewarder="judge") == third["reward/judge"]
+    assert scraped("ray_parley_role_idle", role="rewards.model") == third["idle/rewards.model"]
+    assert scraped("ray_parley_eval", figure="reward") == learned.lines("evals")[0]["eval/reward"]
+
+
+def test_each_query_of_the_dashboard_names_a_metric_and_labels_that_are_exported(learned):
+    exported = {each.name: set(each.labels) for each in learned.scraped}
+    _, of_rm = json.loads((ROOT / "tests/recorded/rm.jsonl").read_text().partition("\n")[0])
+    exported |= {f"ray_{series(key)[0]}": {"run"} for key in of_rm}
+    dashboard = json.loads((ROOT / "docker/grafana.json").read_text())
+    for target in (each for panel in dashboard["panels"] for each in panel["targets"]):
+        by, name, chosen = re.fullmatch(r"max by \((.*)\) \((\w+){(.*)}\)", target["expr"]).groups()
+        shown = re.findall(r"{{(\w+)}}", target["legendFormat"])
+        assert {*by.split(", "), *re.findall(r"(\w+)=~", chosen), *shown} <= exported[name]
+    name, label = re.findall(r"\w+", dashboard["templating"]["list"][1]["query"])[1:]
+    assert label in exported[name]
 
 
 def test_library_noise_stays_off_the_terminal(learned):

@@ -3,17 +3,21 @@
 import copy
 import json
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from actors.errors import InputError
 from actors.hub import files, rope_scaling
 from actors.hub.source import ADAPTER_SETTINGS
 from actors.models import lora, naming, tuning
+from actors.models.deferred import value_of
 from actors.models.modules import OFFSET_KEY, HeadModel, RoleModel, head_names
+from actors.models.weight_files import write_weights
 
 _PROCESSOR_FILES = (
     *("processor_config.json", "preprocessor_config.json"),
@@ -52,24 +56,35 @@ def set_padding(model: RoleModel, tokenizer: Any, pad_id: int) -> None:
 
 def _write_whole(model: RoleModel, folder: Path, changes: dict[str, Any]) -> None:
     pretrained = model.pretrained
-    tensors = {
-        name.replace(".base_layer.", "."): tensor
-        for name, tensor in pretrained.state_dict().items()
-        if ".lora_" not in name
-    }
-    for name, layer in lora.layers(pretrained).items():
-        weight = tensors[f"{name}.weight"]
-        merged = weight.float() + layer.get_delta_weight(layer.active_adapters[0]).float()
-        tensors[f"{name}.weight"] = merged.to(weight.dtype)
+    tensors = pretrained.state_dict(keep_vars=True)
+    for tied, source in pretrained.all_tied_weights_keys.items():
+        if tied in tensors and tensors[tied] is tensors.get(source):
+            del tensors[tied]
+    tensors = {n.replace(".base_layer.", "."): t for n, t in tensors.items() if ".lora_" not in n}
     # transformers goes by shape, and would misread square experts in their published form.
     if not any(t.ndim == 3 and t.shape[1] == t.shape[2] for t in tensors.values()):
         naming.transpose_as_published(pretrained)
     _mend_generation_config(pretrained)
-    pretrained.save_pretrained(folder, state_dict=tensors)
+    pretrained.save_pretrained(folder, state_dict={})  # Its configs, and any code of its own.
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    shapes = ((name, torch.empty_like(tensor, device="meta")) for name, tensor in tensors.items())
+    outline = dict(naming.as_saved_by(pretrained, shapes))
+    write_weights(folder, outline, naming.as_saved_by(pretrained, _merged(pretrained, tensors)))
     config = copy.deepcopy(pretrained.config)
     tuning.restore_config(config, model.source.config)
     config.update(changes)
     config.save_pretrained(folder)
+
+
+def _merged(pretrained: Any, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Their numbers, one tensor at a time, each with its adapter added."""
+    adapted = {f"{name}.weight": layer for name, layer in lora.layers(pretrained).items()}
+    for name, tensor in tensors.items():
+        value = value_of(tensor)
+        if layer := adapted.get(name):
+            change = layer.get_delta_weight(layer.active_adapters[0])
+            value = (value.float() + change.float()).to(value.dtype)
+        yield name, value
 
 
 def _write_adapter(model: RoleModel, folder: Path, changes: dict[str, Any]) -> None:
@@ -83,7 +98,7 @@ def _write_adapter(model: RoleModel, folder: Path, changes: dict[str, Any]) -> N
         )
     ((adapter_name, settings),) = copy.deepcopy(pretrained.peft_config).items()
     trained = {
-        name.replace(f".{adapter_name}.", "."): parameter.detach()
+        name.replace(f".{adapter_name}.", "."): value_of(parameter)
         for name, parameter in pretrained.named_parameters()
         if parameter.requires_grad
     }

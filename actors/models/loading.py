@@ -1,7 +1,7 @@
 """From a role's config to its model.
 
-With a `FrozenConfig` the model comes back frozen and on its devices. With any other it is whole
-and on the CPU, ready for DeepSpeed. Dropout is off either way, even in training mode.
+With a `FrozenConfig` the model comes back frozen and on its devices. With any other it is on the
+CPU, and if `deferred`, its layers are still to be read. Dropout is off, even in training mode.
 A `dry` run reads only headers and builds on the meta device, to raise what a real one would.
 """
 
@@ -44,6 +44,7 @@ def load_language_model(
     grow: bool = False,
     dtype: torch.dtype | None = None,
     dry: bool = False,
+    deferred: bool = False,
 ) -> LanguageModel:
     """A model over the first `vocab_size` ids; any rows beyond them get no probability.
 
@@ -57,7 +58,7 @@ def load_language_model(
             "embedding rows. Use the tokenizer that the model was trained with"
         )
     with _seeded(seed):
-        pretrained, lacking = read_model(role, checkpoint, config, dtype)
+        pretrained, lacking = read_model(role, checkpoint, config, dtype, deferred=deferred)
         _refuse_random(role, checkpoint, lacking)
         if vocab_size > rows:
             _grow(pretrained, vocab_size)
@@ -78,6 +79,7 @@ def load_value_model(
     seed: int = 0,
     dtype: torch.dtype | None = None,
     dry: bool = False,
+    deferred: bool = False,
 ) -> HeadModel:
     """A critic: a causal reward model as it is, or a language model under a new head."""
     checkpoint = _causal_checkpoint(role, config, dry)
@@ -92,7 +94,7 @@ def load_value_model(
     if saved and saved.outputs != 1:
         saved = None
     with _seeded(seed):
-        pretrained, lacking = read_model(role, checkpoint, config, dtype, outputs=1)
+        pretrained, lacking = read_model(role, checkpoint, config, dtype, 1, deferred)
         lacking -= _set_linear_head(role, pretrained, saved)
         _refuse_random(role, checkpoint, lacking)
         _freeze_towers(pretrained, head_of(pretrained))
@@ -111,6 +113,7 @@ def load_score_model(
     seed: int = 0,
     dtype: torch.dtype | None = None,
     dry: bool = False,
+    deferred: bool = False,
 ) -> HeadModel:
     """A reward model. With `new_head`, a model that has no one-output head is given one."""
     source = ModelSource.resolve(role, config)
@@ -129,7 +132,7 @@ def load_score_model(
     pooled = own_code or not source.causal
 
     with _seeded(seed):
-        pretrained, lacking = read_model(role, checkpoint, config, dtype, outputs)
+        pretrained, lacking = read_model(role, checkpoint, config, dtype, outputs, deferred)
         if not pooled:
             # Pairwise training cannot see a bias, and transformers' classifiers could not load one.
             lacking -= _set_linear_head(role, pretrained, saved, keep_bias=not new_head)

@@ -4,7 +4,7 @@ import copy
 import importlib.util
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from actors.hub import files
 from actors.models import kernels, lora, naming, tuning
 from actors.models.backbone import text_model
 from actors.models.classes import classifier_class, empty_model, language_class
+from actors.models.deferred import cast, deferring_layers
 from actors.models.heads import WRAPPER, SavedWeights
 from actors.models.placement import device_map, resolve_dtype
 
@@ -27,6 +28,7 @@ def read_model(
     config: ModelConfig,
     dtype: torch.dtype | None,
     outputs: int | None = None,
+    deferred: bool = False,
 ) -> tuple[Any, set[str]]:
     """A language model, or a classifier with `outputs`; and the weights that the files lacked."""
     source = checkpoint.source
@@ -50,7 +52,10 @@ def read_model(
     options |= _placement(role, config, options["dtype"])
     classifier = None if outputs is None else classifier_class(source)
     kind = classifier or language_class(source)
-    model, lacking = _from_pretrained(role, kind, checkpoint, settings, options)
+    if deferred and source.adapter:
+        deferred = lora.is_plain(str(source.adapter_folder), checkpoint.adapter_keys)
+    with deferring_layers() if deferred else nullcontext():
+        model, lacking = _from_pretrained(role, kind, checkpoint, settings, options)
     if model.main_input_name != "input_ids":
         raise InputError(
             f"{role}: {type(model).__name__} needs {model.main_input_name}, and Parley has only "
@@ -84,7 +89,7 @@ def _finish_dequantizing(model: Any, dtype: torch.dtype) -> None:
     naming.forget_quantization(model)
     for parameter in model.parameters():
         if parameter.dtype == torch.bfloat16:  # MXFP4 comes out so, whatever was asked for.
-            parameter.data = parameter.data.to(dtype)
+            cast(parameter, dtype)
 
 
 def _with_adapter(role: str, model: Any, checkpoint: SavedWeights) -> Any:

@@ -1,7 +1,7 @@
 """DeepSpeed behind a small interface. No other module touches it, or its internals."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from actors.config import TrainerConfig
 from actors.errors import Damaged, InputError
+from actors.models.deferred import settle
 from actors.models.placement import default_device, resolve_dtype
 from actors.rendezvous import World
 from actors.training.offloading import Offloader
@@ -80,6 +81,15 @@ def _merged(base: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+class _Sharding(deepspeed.zero.Init):  # type: ignore[misc]
+    """Reads, broadcasts and shards one weight at a time, so that no rank holds the whole model."""
+
+    def _convert_to_zero_parameters(self, parameters: Iterable[Tensor], **options: Any) -> None:
+        for parameter in parameters:
+            settle(parameter, self.local_device, read=self.rank == 0)
+            super()._convert_to_zero_parameters([parameter], **options)
+
+
 class NonFiniteGradient(ArithmeticError):
     """The step was refused, and the weights are as they were."""
 
@@ -104,18 +114,17 @@ class TrainingEngine:
         settings = deepspeed_config(config, world.size)
         deepspeed.init_distributed(dist.get_backend())
         if self._stage == 3:
-            # Shards one weight at a time, so the whole model never has to fit on a device.
-            deepspeed.zero.Init(
+            _Sharding(
                 module=model,
                 config_dict_or_path=settings,
                 dtype=weights_dtype(config),
                 remote_device="cpu" if config.offload == "parameters" else None,
             )
-            for buffer in model.buffers():  # DeepSpeed leaves these where they are.
-                buffer.data = buffer.data.to(self.device)
         else:
-            for parameter in model.to(self.device).parameters():
-                parameter.data = parameter.data.contiguous()  # A slice has to be a view.
+            for parameter in model.parameters():
+                settle(parameter, self.device)
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(self.device)
         self._adam = torch.optim.AdamW(
             [group | {"peak_lr": group["lr"]} for group in groups],
             betas=(config.betas[0], config.betas[1]),

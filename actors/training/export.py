@@ -29,23 +29,22 @@ def export_checkpoint(export: Export, folder: Location) -> None:
     from actors.models import export as writing
     from actors.models.loading import load_language_model, load_score_model
     from actors.models.modules import head_of
-    from actors.training.shards import STANDARDIZER, Part
+    from actors.training.shards import STANDARDIZER, WEIGHTS, Part
 
     role, config = export.role, export.config
     vocabulary = Vocabulary.load(role, config, add_tokens=export.add_tokens)
     model = (
-        load_score_model(role, config, new_head=True)
+        load_score_model(role, config, new_head=True, deferred=True)
         if export.scores
         else load_language_model(
-            role, config, vocab_size=vocabulary.size, grow=bool(export.add_tokens)
+            role, config, vocab_size=vocabulary.size, grow=bool(export.add_tokens), deferred=True
         )
     )
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    weights = Part(export.weights, "weights", model.current_name)
+    weights = Part(export.weights, WEIGHTS, model.current_name)
     if odd := weights.mismatches({name: p.shape for name, p in trained.items()}):
         raise InputError(f"{config.model} is not the model that this run trained: see {odd[0]}")
-    for name, parameter in trained.items():
-        parameter.data.copy_(weights[name])
+    weights.assign(trained)
     if statistics := Part(export.weights, STANDARDIZER):
         # A reward model's features are only scaled, so a plain linear layer can do the same.
         head_of(model.pretrained).get_parameter("weight").data.mul_(statistics["scale"])

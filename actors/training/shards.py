@@ -18,6 +18,7 @@ from torch import Tensor
 
 from actors import storage
 from actors.errors import Damaged
+from actors.models.deferred import defer, is_deferred
 from actors.storage import Location
 from actors.training import slice_file
 from actors.training.slice_file import Block, Extent, SliceFile, overlap
@@ -135,6 +136,18 @@ class Part(Mapping[str, Tensor]):
         with ThreadPoolExecutor(_READERS) as readers:
             list(readers.map(lambda each: read(*each), work))
 
+    def assign(self, parameters: Mapping[str, Tensor]) -> None:
+        """Give these unsharded parameters their saved numbers. Deferred ones stay deferred."""
+        self.fill({name: Slice.whole(p) for name, p in parameters.items() if not is_deferred(p)})
+        for name, parameter in parameters.items():
+            if is_deferred(parameter):
+                defer(parameter, partial(self._whole, name, parameter.dtype))
+
+    def _whole(self, name: str, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(self._shapes[name], dtype=dtype)
+        self.fill({name: Slice.whole(tensor)})
+        return tensor
+
     def _require(self, name: str, numbers: range) -> None:
         key = self._saved_as.get(name, "")
         held = [file.extents[key].numbers for file in self._files if key in file.extents]
@@ -142,10 +155,7 @@ class Part(Mapping[str, Tensor]):
             raise Damaged(f"{self._where} does not hold all of {name}: a file is missing")
 
     def __getitem__(self, name: str) -> Tensor:
-        """Whole, in fp32."""
-        tensor = torch.empty(self._shapes[name], dtype=torch.float32)
-        self.fill({name: Slice.whole(tensor)})
-        return tensor
+        return self._whole(name, torch.float32)
 
     def __contains__(self, name: object) -> bool:
         return name in self._shapes

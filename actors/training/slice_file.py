@@ -144,9 +144,9 @@ class SliceFile:
         return found
 
     def _blocks(self, wanted: Mapping[str, range]) -> Iterable[Block]:
-        for name, extent in self.extents.items():
-            held = extent.numbers
-            if not (needed := overlap(held, wanted.get(name, range(0)))):
+        for name in sorted(wanted.keys() & self.extents.keys(), key=self._places.__getitem__):
+            held = self.extents[name].numbers
+            if not (needed := overlap(held, wanted[name])):
                 continue
             offset, in_table = self._places[name]
             for index in range(held.index(needed[0]) // BLOCK, held.index(needed[-1]) // BLOCK + 1):

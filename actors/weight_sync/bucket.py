@@ -35,22 +35,28 @@ def fill(tensors: Iterable[Named], limit: int) -> Iterator[list[Named]]:
         yield bucket
 
 
-def pack(bucket: list[Named]) -> tuple[Label, Tensor]:
-    pieces = []
-    for _, tensor in bucket:
-        data = tensor.contiguous().view(-1).view(torch.uint8)
-        pieces += [data, data.new_zeros(-len(data) % _BLOCK)]
-    data = torch.cat(pieces)
-    tensors = [(name, str(t.dtype).removeprefix("torch."), list(t.shape)) for name, t in bucket]
-    return Label(tensors=tensors, size=len(data), checksum=_checksum(data)), data
+def pack(
+    outline: list[Named], values: Iterable[Tensor], device: torch.device
+) -> tuple[Label, Tensor]:
+    """`outline` gives each value's name, shape and dtype. A value need only last until the next."""
+    tensors = [(name, str(t.dtype).removeprefix("torch."), list(t.shape)) for name, t in outline]
+    size = sum(tensor.nbytes + -tensor.nbytes % _BLOCK for _, tensor in outline)
+    data = torch.zeros(size, dtype=torch.uint8, device=device)
+    for (_, place), value in zip(_views(tensors, data), values, strict=True):
+        place.copy_(value.detach())
+    return Label(tensors=tensors, size=size, checksum=_checksum(data)), data
 
 
 def unpack(label: Label, data: Tensor) -> list[Named]:
     if _checksum(data) != label["checksum"]:
         raise SyncFailed(f"the bucket that holds {label['tensors'][0][0]} failed its checksum")
     report_progress()
+    return _views(label["tensors"], data)
+
+
+def _views(tensors: list[tuple[str, str, list[int]]], data: Tensor) -> list[Named]:
     bucket, start = [], 0
-    for name, dtype_name, shape in label["tensors"]:
+    for name, dtype_name, shape in tensors:
         dtype = getattr(torch, dtype_name)
         size = torch.Size(shape).numel() * dtype.itemsize
         bucket.append((name, data[start : start + size].view(dtype).view(shape)))

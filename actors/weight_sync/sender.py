@@ -1,6 +1,7 @@
 """The trainer's side of a weight sync."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -53,11 +54,15 @@ class WeightSender:
         # A rank whose channel breaks must go on gathering, or the other ranks would hang.
         failure = self._put(manifest | {"architecture": self._architecture})
         sent = 0
-        for tensors in bucket.fill(self._whole(outgoing), self._bucket_bytes):
+        for outline in bucket.fill(self._outline(outgoing), self._bucket_bytes):
+            values = self._whole(outgoing[name] for name, _ in outline)
             if self._channels:
-                label, data = bucket.pack(tensors)
+                label, data = bucket.pack(outline, values, default_device())
                 failure = self._put(label, data)
                 sent += len(data)
+                del data  # Before the next bucket is made.
+            else:
+                deque(values, maxlen=0)
         if failure := failure or self._put(None):
             raise SyncFailed(f"sending failed: {failure}")
         return sent
@@ -78,14 +83,15 @@ class WeightSender:
         while self._channels:
             self._channels.pop().close()
 
-    def _whole(self, tensors: dict[str, Tensor]) -> Iterator[bucket.Named]:
+    def _outline(self, tensors: dict[str, Tensor]) -> Iterator[bucket.Named]:
+        """As they travel, on the meta device. A buffer keeps its precision, as in the trainer."""
         for name, tensor in tensors.items():
-            if not isinstance(tensor, nn.Parameter):
-                # A buffer is never sharded, and keeps its precision in the trainer too.
-                yield name, tensor.to(default_device())
-                continue
-            with self._gathered([tensor]):
-                # A gathered weight is freed on leaving the block, so it has to be copied out.
-                sharded = hasattr(tensor, "ds_id")
-                whole = tensor.detach().to(default_device(), self._dtype, copy=sharded)
-            yield name, whole
+            dtype = self._dtype if isinstance(tensor, nn.Parameter) else tensor.dtype
+            shape = getattr(tensor, "ds_shape", tensor.shape)
+            yield name, torch.empty(shape, dtype=dtype, device="meta")
+
+    def _whole(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Each is gathered only until the next is asked for."""
+        for tensor in tensors:
+            with self._gathered([tensor] if isinstance(tensor, nn.Parameter) else []):
+                yield tensor

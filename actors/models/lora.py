@@ -1,9 +1,11 @@
 """Low-rank adapters: adding them, merging saved ones, and naming them for the weight sync."""
 
+import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from actors.config import LoraConfig
 from actors.errors import InputError
 from actors.models.backbone import is_linear, text_model
+from actors.models.deferred import is_deferred, whenever_read
 
 _NAME = "default"
 
@@ -142,6 +145,19 @@ def muted(pretrained: Any) -> Iterator[None]:
             layer.scaling[_NAME] = scale
 
 
+def is_plain(adapter: str, keys: Iterable[str]) -> bool:
+    """Whether a saved adapter only adds `b @ a` to layers, so each can be merged as it is read."""
+    import peft
+
+    settings = peft.PeftConfig.from_pretrained(adapter)
+    return (
+        isinstance(settings, peft.LoraConfig)
+        and settings.init_lora_weights in (True, False, "gaussian")  # PiSSA changes the base.
+        and not settings.target_parameters
+        and all(re.search(r"\.lora_[AB]\.weight$", k) for k in keys if re.search(r"\.\d+\.", k))
+    )
+
+
 def merge_saved(role: str, pretrained: Any, adapter: str) -> Any:
     """The model with a saved adapter applied."""
     import peft
@@ -162,9 +178,18 @@ def merge_saved(role: str, pretrained: Any, adapter: str) -> Any:
         ) from None
     if getattr(pretrained, "is_quantized", False):
         return adapted.get_base_model()  # Merged, a small update would be lost in the rounding.
+    for layer in layers(pretrained).values():
+        if is_deferred(weight := layer.get_base_layer().weight):
+            whenever_read(weight, partial(_merge_anew, layer, layer.merge))
+            layer.merge = lambda **_: None
     merged = adapted.merge_and_unload().requires_grad_(True)
     vars(merged).pop("peft_config", None)
     output = merged.get_output_embeddings()
     if output is not None and output.weight is not merged.get_input_embeddings().weight:
         merged.config.tie_word_embeddings = False
     return merged
+
+
+def _merge_anew(layer: Any, merge: Callable[[], None]) -> None:
+    layer.merged_adapters.clear()
+    merge()

@@ -20,7 +20,11 @@ from transformers.core_model_loading import (  # They have no public names.
 )
 
 _BLOCK = re.compile(r".*?\.\d+\.[^.]+|.*")
-"""Such as `model.layers.3.mlp`. Tensors that a checkpoint stores as one lie in the same block."""
+
+
+def block_of(name: str) -> str:
+    """Such as `model.layers.3.mlp`. Tensors that a checkpoint stores as one lie in one block."""
+    return str(_BLOCK.findall(name)[0])
 
 
 def describe(pretrained: Any) -> str | None:
@@ -38,8 +42,15 @@ def as_saved(
     if architecture is None:
         yield from tensors
         return
-    for _, block in itertools.groupby(tensors, lambda named: _BLOCK.findall(named[0])[0]):
-        yield from revert_weight_conversion(_skeleton(architecture), dict(block)).items()
+    yield from as_saved_by(_skeleton(architecture), tensors)
+
+
+def as_saved_by(
+    pretrained: Any, tensors: Iterable[tuple[str, torch.Tensor]]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The same, in the form that this model was loaded from."""
+    for _, block in itertools.groupby(tensors, lambda named: block_of(named[0])):
+        yield from revert_weight_conversion(pretrained, dict(block)).items()
 
 
 def forget_quantization(pretrained: Any) -> None:

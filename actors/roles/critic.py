@@ -26,7 +26,8 @@ class Critic(Trainer):
         self.codec = CriticCodec(Vocabulary.load("critic", config), config, max_new_tokens)
         self._on_overflow = config.on_overflow
         self._clip = loss.value_clip
-        model = load_value_model("critic", config, seed=seed, dtype=weights_dtype(config))
+        dtype = weights_dtype(config)
+        model = load_value_model("critic", config, seed=seed, dtype=dtype, deferred=True)
         head_lr = config.head_lr
         if head_lr is None and model.new_head:
             head_lr = 10 * config.lr

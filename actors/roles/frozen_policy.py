@@ -10,7 +10,7 @@ from actors.errors import InputError
 from actors.models.loading import load_language_model
 from actors.models.placement import resolve_dtype
 from actors.storage import Location
-from actors.training.shards import Part
+from actors.training.shards import WEIGHTS, Part
 from actors.weight_sync.sender import WeightSender
 
 
@@ -24,15 +24,14 @@ class FrozenPolicy:
         size, dtype = Vocabulary.load("policy", config).size, resolve_dtype(config.dtype)
         model = load_language_model("policy", config, vocab_size=size, dtype=dtype)
         if trained:
-            weights = Part(trained, "weights", model.current_name)
+            weights = Part(trained, WEIGHTS, model.current_name)
             wanted = {name: p for name, p in model.named_parameters() if p.requires_grad}
             if odd := weights.mismatches({name: p.shape for name, p in wanted.items()}):
                 raise InputError(
                     f"policy: {trained} has no {odd[0]} that fits. If a run has removed that "
                     "checkpoint just now, try again, or raise its checkpoint.keep."
                 )
-            for name, parameter in wanted.items():
-                parameter.data.copy_(weights[name])
+            weights.assign(wanted)
         self.sender = WeightSender(model, lambda _: nullcontext(), dtype, rollout)
 
     def empty_cache(self) -> None:

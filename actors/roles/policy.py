@@ -45,6 +45,7 @@ class Policy(Trainer):
             temperature=rollout.temperature,
             seed=seed,
             dtype=weights_dtype(config),
+            deferred=True,
         )
         super().__init__("policy", model, config, world)
         self.sender = WeightSender(

@@ -46,6 +46,7 @@ class SftTrainer(SupervisedTrainer[Demonstration, Floats]):
             seed=seed,
             grow=bool(add_tokens),
             dtype=weights_dtype(config),
+            deferred=True,
         )
         super().__init__("model", model, config, world)
 
@@ -72,7 +73,9 @@ class RewardModelTrainer(SupervisedTrainer[Pair, tuple[float, float]]):
     def __init__(self, config: TrainerConfig, seed: int, world: World) -> None:
         self.codec = ScorerCodec(Vocabulary.load("model", config), config)
         dtype = weights_dtype(config)
-        model = load_score_model("model", config, new_head=True, seed=seed, dtype=dtype)
+        model = load_score_model(
+            "model", config, new_head=True, seed=seed, dtype=dtype, deferred=True
+        )
         self._text_config = model.pretrained.config.get_text_config()
         self._text_config.pad_token_id = self._choose_pad_id()
         super().__init__("model", model, config, world)

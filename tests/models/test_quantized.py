@@ -69,7 +69,7 @@ def test_it_passes_the_check_trains_whole_and_is_exported_as_plain_weights(publi
     folder, meant = published
     config = TrainerConfig(model=folder, dtype="fp32")
     check_model("policy", config)
-    model = load_language_model("policy", config, vocab_size=288)
+    model = load_language_model("policy", config, vocab_size=288, deferred=True)
     assert {(p.dtype, p.requires_grad) for p in model.parameters()} == {(torch.float32, True)}
     export(model, tiny_tokenizer("bpe"), tmp_path / "out")
     close(load_file(tmp_path / "out/model.safetensors"), meant, 0)

@@ -220,14 +220,15 @@ def test_an_incomplete_or_corrupt_sync_takes_the_engine_out_of_service(pair, mon
         monkeypatch.undo()
         both.connect()
 
+    def rolled(label, data):
+        return label, data.roll(8)
+
     fill, pack = bucket.fill, bucket.pack
     monkeypatch.setattr(bucket, "fill", lambda tensors, limit: fill(list(tensors)[:-1], limit))
     refused("1 tensors never came, such as lm_head")
     monkeypatch.delitem(both.sender._base, "model.norm.weight")  # It is not even announced.
     refused("1 (tensors never came|of .* not wholly overwritten), such as model.norm")
-    monkeypatch.setattr(
-        bucket, "pack", lambda tensors: (pack(tensors)[0], pack(tensors)[1].roll(8))
-    )
+    monkeypatch.setattr(bucket, "pack", lambda *args: rolled(*pack(*args)))
     refused("failed its checksum")
 
     both.perturb()

@@ -69,13 +69,15 @@ def launch(config: JobConfig) -> int | None:
                 journal.warn(warning, warning)
             with _cluster(config, journal) as cluster:
                 signals.install()
-                retries, keep = config.run.max_retries, config.checkpoint.keep
+                retries = config.run.max_retries
                 site = Site(cluster, journal, journal.timeline, journal.logs, folder.mark, retries)
                 workers = sizes.recall(folder, config)
                 fleet = Fleet(replace(site, warm_spares=config.run.warm_spares), workers)
                 sized = with_settings(config, _planned(preflight, workers, cluster, journal))
                 stage = _stage(sized, preflight, fleet, journal)
-                recovery = Recovery(stage, fleet, journal, preflight.provenance(), keep)
+                recovery = Recovery(
+                    stage, fleet, journal, preflight.provenance(), config.checkpoint
+                )
                 cluster.run(
                     Runner(config, stage, fleet, journal, recovery, signals).run(checkpoint)
                 )

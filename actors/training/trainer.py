@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from actors.models.ragged import Outputs
 from actors.progress import report_progress
 from actors.rendezvous import World
 from actors.storage import Location
+from actors.training import backup
 from actors.training.engine import NonFiniteGradient, TrainingEngine, runs_here
 from actors.training.micro_batch import MicroBatch
 from actors.training.shards import MOMENTS, STANDARDIZER, WEIGHTS, Part, Slice
@@ -182,6 +184,19 @@ class Trainer:
                 statistics = {name: saved[name].to(self.engine.device) for name in saved}
                 self.model.standardizer = Standardizer(**statistics) if statistics else None
         self.engine.counters = counters
+
+    def backup_size(self) -> int:
+        return backup.size(self.engine)
+
+    def back_up(self, file: Path) -> None:
+        standardizer = getattr(self.model, "standardizer", None)
+        backup.write(file, self.engine, vars(standardizer) if standardizer else {})
+
+    def restore_backup(self, file: Path) -> None:
+        self._kept, self.updates = {}, 0
+        statistics = backup.read(file, self.engine)
+        if hasattr(self.model, "standardizer"):
+            self.model.standardizer = Standardizer(**statistics) if statistics else None
 
     def empty_cache(self) -> None:
         """Let another process on this GPU have what the last pass has freed."""

@@ -3,9 +3,10 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -48,14 +49,20 @@ class TrainerClient(ABC, Generic[R, E]):
         self.updates = 0
         """Optimizer steps that are known to have ended since `restore`."""
         self.updates_begun = 0
+        self.after_updates: Callable[[], Awaitable[None]] | None = None
+        """Awaited after a step's last update, in the same turn."""
 
-    async def restore(self, folder: Location | None, counters: dict[str, Any]) -> None:
-        """Start any workers that are missing, and load the checkpoint in `folder`, if given."""
+    async def start(self) -> None:
+        """Start any workers that are missing."""
         self.updates = 0
         try:
             await self.group.start()
         except WorkerLost as loss:
             raise Rollback(loss) from None
+
+    async def restore(self, folder: Location | None, counters: dict[str, Any]) -> None:
+        """`start`, and load the checkpoint in `folder`, if given."""
+        await self.start()
         if folder:
             async with self.group.turn("load"):
                 await self.group.each(lambda trainer: trainer.load(folder, counters))
@@ -76,6 +83,18 @@ class TrainerClient(ABC, Generic[R, E]):
         ranks = await self.group.each(lambda trainer: trainer.saved())
         written = [files for files in ranks if files is not None]
         return {k: v for each in written for k, v in each.items()} if written == ranks else None
+
+    async def backup_sizes(self) -> list[int]:
+        """In bytes, by rank. The caller holds the turn."""
+        return await self.group.each(lambda trainer: trainer.backup_size())
+
+    async def back_up(self, files: Sequence[Path]) -> None:
+        """Each rank, to its own file. The caller holds the turn."""
+        await self.group.scatter(lambda trainer, file: trainer.back_up(file), files)
+
+    async def restore_backup(self, files: Sequence[Path]) -> None:
+        async with self.group.turn("load"):
+            await self.group.scatter(lambda trainer, file: trainer.restore_backup(file), files)
 
     async def stands_at(self, updates: int) -> bool:
         """Whether no rank has gone further. An update that was abandoned may still have ended."""
@@ -115,6 +134,8 @@ class TrainerClient(ABC, Generic[R, E]):
             self.updates += 1
             found = chain(*(each.outputs for each in steps[-1]))
             outputs = dict(zip(chain(*shares), found, strict=True)) | outputs
+        if self.after_updates:
+            await self.after_updates()
         return Trained(_means(steps), [outputs[index] for index in sorted(outputs)])
 
 

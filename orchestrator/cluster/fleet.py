@@ -10,6 +10,7 @@ from actors.config import RolloutConfig, WorkersConfig
 from actors.errors import InputError, RunError
 from orchestrator.cluster.device_lock import DeviceLock
 from orchestrator.cluster.group import Build, Site, WorkerGroup
+from orchestrator.cluster.keepers import Keepers
 from orchestrator.cluster.replicas import ReplicaGroup
 from orchestrator.cluster.tasks import together
 from orchestrator.cluster.trainers import TrainerGroup
@@ -28,6 +29,7 @@ class Fleet:
         self.max_retries = site.max_retries
         self.trainers: dict[str, TrainerGroup[Any]] = {}
         self.replicas: dict[str, ReplicaGroup[Any]] = {}
+        self.keepers = Keepers(site.cluster)
         self._site = site
         self._initial_sizes = sizes
         self._devices: dict[str, DeviceLock] = {}
@@ -104,4 +106,5 @@ class Fleet:
     def stop(self) -> None:
         for group in self.groups.values():
             group.stop()
+        self.keepers.stop()
         self.cluster.trim(dict.fromkeys(self.groups, 0))

@@ -55,9 +55,9 @@ class Actor:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(file.fileno(), stream.fileno())
         node = ray.get_runtime_context().get_node_id()
-        declared = next(n["Resources"].get("CPU", 1) for n in ray.nodes() if n["NodeID"] == node)
-        cores = min(int(declared), len(os.sched_getaffinity(0)))
-        return Process(node, host, os.getpid(), cores), watch_progress()
+        declared = next(n["Resources"] for n in ray.nodes() if n["NodeID"] == node)
+        cores = min(int(declared.get("CPU", 1)), len(os.sched_getaffinity(0)))
+        return Process(node, host, os.getpid(), cores, declared.get("memory", 0)), watch_progress()
 
     def use_threads(self, threads: int) -> None:
         os.environ["OMP_NUM_THREADS"] = str(threads)

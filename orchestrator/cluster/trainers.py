@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Rollback(RunError):
-    """State was lost, so the run has to go back to its last checkpoint."""
+    """State was lost, so the run has to go back to the last step that it has kept."""
 
     def __init__(self, loss: WorkerLost) -> None:
         super().__init__(str(loss))

@@ -5,6 +5,7 @@ checks it against the role's class, which the driver never imports. Ray sends th
 with all that it mentions, so it should mention only its arguments, and not `self`.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
@@ -25,6 +26,8 @@ class Process(NamedTuple):
     pid: int
     cores: int
     """Of the node."""
+    memory: float = math.inf
+    """Bytes that the node has for workers, if something other than its size limits them."""
 
 
 class WorkerLost(RunError):

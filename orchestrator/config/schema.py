@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from actors.config import (
     CriticConfig,
@@ -29,6 +29,7 @@ REWARD_SUMMARIES = ("mean", "std", "dropped", "unscored")
 LOGGERS = ("mlflow", "prometheus", "tensorboard", "wandb")
 ENVIRONMENT = "environment"
 """The name of the environment's reward among the rewarders'."""
+InMemory = Literal["auto", "always", "never"]
 
 
 @dataclass(kw_only=True)
@@ -79,6 +80,9 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. 0: on the way, only that of a new best evaluation."""
     keep: int = bounded(2, at_least=1)
     """How many of the newest stay. The best one by evaluation stays as well."""
+    in_memory: InMemory = "auto"
+    """Also keep each step's state in host memory, so that a trainer's death costs one step at
+    most. `auto`: if that fits a quarter of each node's memory, and a tenth of the time."""
     uri: str | None = None
     """Where checkpoints, the run's records and the final model go: `s3://bucket/run`, `gs://`,
     `az://`, or an absolute path. No two nodes then need a common disk. Null: `run.dir`."""

@@ -1,11 +1,12 @@
-"""Keeping finished steps in checkpoints, and going back to one when a trainer is lost."""
+"""Keeping finished steps, and going back to the newest that is kept when a trainer is lost."""
 
 import asyncio
+import copy
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from actors.errors import ParleyError
+from actors.errors import Damaged, ParleyError, RunError
 from orchestrator.checkpoint.best import Best
 from orchestrator.checkpoint.cursor import state_with_cursor
 from orchestrator.checkpoint.saver import Saver
@@ -14,13 +15,20 @@ from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.tasks import together
 from orchestrator.cluster.trainers import Rollback
 from orchestrator.cluster.worker import WorkerLost
+from orchestrator.config.schema import CheckpointConfig
+from orchestrator.run.backups import Backup, Backups
 from orchestrator.stages.stage import Stage
 from orchestrator.telemetry.journal import Journal
 
 
 class Recovery:
     def __init__(
-        self, stage: Stage, fleet: Fleet, journal: Journal, provenance: Mapping[str, Any], keep: int
+        self,
+        stage: Stage,
+        fleet: Fleet,
+        journal: Journal,
+        provenance: Mapping[str, Any],
+        config: CheckpointConfig,
     ) -> None:
         """`provenance` is the part of a manifest that says what was trained, and on what."""
         self._stage = stage
@@ -28,10 +36,13 @@ class Recovery:
         self._journal = journal
         self._provenance = provenance
         self._checkpoints = Checkpoints(journal.folder.store)
-        self.saver = Saver(journal.folder, stage.trainers, keep)
+        self.saver = Saver(journal.folder, stage.trainers, config.keep)
+        self.backups = Backups(config.in_memory, stage, fleet.keepers, journal)
         self.best: Best | None = None
         self._updates: list[int] | None = None
-        """Each trainer's count of them after the last step. None until one follows a restore."""
+        """Each trainer's count of them after the last step. None while they are being restored."""
+        self._last_begun = 0
+        """The step of the newest checkpoint that was begun."""
         self._losses: list[WorkerLost] = []
         """Rollbacks since the run last got further than ever before."""
         self._furthest = 0
@@ -52,6 +63,7 @@ class Recovery:
 
     async def save(self, step: int, in_turn: bool = False) -> None:
         """Begin a checkpoint, which is written in the background."""
+        self._last_begun = step
         manifest = {"step": step, "best": self.best and self.best.to_json(), **self._provenance}
         await self.saver.begin(manifest, await self._stage.state(), in_turn)
 
@@ -63,65 +75,115 @@ class Recovery:
             await self.saver.settle()
 
     async def verified(self) -> Checkpoint:
-        """What `save_and_wait` wrote, with its files verified."""
+        """What `save_and_wait` wrote. Whoever reads its tensors verifies them."""
         folder = self._checkpoints.folder(self._journal.step)
-        return await asyncio.to_thread(Checkpoint.open, folder)
+        return await asyncio.to_thread(Checkpoint.open, folder, blocks=False)
 
     def amend_best(self) -> None:
         """For a step that was evaluated after it was saved."""
         self._checkpoints.amend(self._journal.step, best=self.best and self.best.to_json())
 
     async def rescue(self) -> None:
-        """Save the finished steps of a run that is failing, if the trainers still hold them."""
-        self._stage.abandon()
+        """Save the finished steps of a run that is failing, if anything still holds them."""
+        self._abandon()
         await self._finish_saving()
-        step, trainers = self._journal.step, self._stage.trainers
-        if step in (0, self.saver.last_step) or self._updates is None:
-            return None
+        if self._journal.step in (0, self.saver.last_step):
+            return
         try:
-            pairs = zip(trainers, self._updates, strict=True)
-            if all([await trainer.stands_at(updates) for trainer, updates in pairs]):
-                await self._forget_unsaved_best()
-                await self.save_and_wait()
-                return self._journal.note(
-                    f"Step {step} is saved. The same command resumes the run."
-                )
-            reason = f"step {step + 1} had begun to change the weights"
+            await self._return_to_a_whole_step()
+            await self._forget_unsaved_best()
+            await self.save_and_wait()
         except (ParleyError, OSError) as error:
-            reason = str(error)
-        lost = f"the steps after {self.saver.last_step or 0} could not be saved: {reason}"
-        return self._journal.show_warning(lost)
+            saved = self.saver.last_step or 0
+            self._journal.show_warning(f"the steps after {saved} could not be saved: {error}")
+        else:
+            step = self._journal.step
+            self._journal.note(f"Step {step} is saved. The same command resumes the run.")
 
     async def go_to(self, checkpoint: Checkpoint | None) -> None:
         """Put the run where the checkpoint left it, or with None at its start."""
         try:
-            await self._restore(checkpoint)
+            await self._restore_checkpoint(checkpoint)
         except Rollback as rollback:
             await self.recover(rollback.loss)
 
     async def recover(self, loss: WorkerLost) -> None:
         journal = self._journal
         began, reached, first = time.monotonic(), journal.step, loss
-        self._stage.abandon()
-        await self._finish_saving()
         while True:
+            self._abandon()
+            await self._finish_saving()
             self._losses.append(loss)
             group = self._fleet.groups[loss.role]
             if len(self._losses) > self._fleet.max_retries:
                 raise group.give_up(self._losses[0], len(self._losses))
             story = group.learn_from(loss)
-            checkpoint = await self._latest()
-            if checkpoint is None:
-                for trainer in self._fleet.trainers.values():
-                    trainer.kill_workers()  # Only loading anew leads back to the start.
             try:
-                await self._restore(checkpoint)
+                await self._restore_newest()
                 break
             except Rollback as again:
                 loss = again.loss
         lost = reached - journal.step
         story = f"{story}; back to step {journal.step}, with {lost} finished steps to redo"
         journal.event("recovery", first.role, story, began, lost)
+
+    def _abandon(self) -> None:
+        self.backups.abandon()
+        self._stage.abandon()
+
+    @property
+    def _backup(self) -> Backup | None:
+        """Unless the last checkpoint is newer."""
+        backup = self.backups.latest
+        return backup if backup and backup.step >= (self.saver.last_step or 0) else None
+
+    async def _return_to_a_whole_step(self) -> None:
+        try:
+            if self._updates is None:
+                raise RunError("the trainers were going back to an earlier step")
+            pairs = zip(self._stage.trainers, self._updates, strict=True)
+            if not all([await trainer.stands_at(updates) for trainer, updates in pairs]):
+                raise RunError(f"step {self._journal.step + 1} had begun to change the weights")
+        except RunError:
+            if not (backup := self._backup) or backup.step == self.saver.last_step:
+                raise
+            await self._restore_backup(backup)
+            self._stage.abandon()
+
+    async def _restore_newest(self) -> None:
+        if backup := self._backup:
+            try:
+                await self._restore_backup(backup)
+            except Damaged as damage:
+                self._journal.show_warning(f"the in-memory checkpoint is lost: {damage}")
+            else:
+                await self._forget_unsaved_best()
+                if self._last_begun > (self.saver.last_step or 0):
+                    await self.save(backup.step)  # In place of the one that the failure cut short.
+                return
+        if (checkpoint := await self._latest()) is None:
+            for trainer in self._fleet.trainers.values():
+                trainer.kill_workers()  # Only loading the models anew leads back to the start.
+        await self._restore_checkpoint(checkpoint)
+
+    async def _restore_backup(self, backup: Backup) -> None:
+        self._updates = None
+        await self.backups.restore(backup)
+        self._stage.restore(backup.step, backup.state)
+        self._updates = [trainer.updates for trainer in self._stage.trainers]
+        self.best = copy.deepcopy(backup.best)
+        self._journal.rewind(backup.step)
+
+    async def _restore_checkpoint(self, checkpoint: Checkpoint | None) -> None:
+        """Or the one before it, if the ranks find damage as they read."""
+        damaged: dict[int, Damaged] = {}
+        while True:
+            try:
+                return await self._restore(checkpoint)
+            except Damaged as damage:
+                assert checkpoint is not None
+                damaged[checkpoint.step] = damage
+                checkpoint = await self._latest(damaged)
 
     async def _forget_unsaved_best(self) -> None:
         """If the best step's checkpoint failed, the best before it must not give way."""
@@ -132,9 +194,12 @@ class Recovery:
         ):
             self.best = _best_of(await self._latest())
 
-    async def _latest(self) -> Checkpoint | None:
-        warn = self._journal.warn
-        return await asyncio.to_thread(self._checkpoints.latest, lambda e: warn(str(e), str(e)))
+    async def _latest(self, damaged: Mapping[int, Damaged] = {}) -> Checkpoint | None:
+        def warn(damage: Damaged) -> None:
+            text = f"{damage}. Trying the checkpoint before it."
+            self._journal.warn(text, text)
+
+        return await asyncio.to_thread(self._checkpoints.latest, warn, damaged, blocks=False)
 
     async def _finish_saving(self) -> None:
         """After a failure: commit the last checkpoint, if all its writers lived to finish."""
@@ -146,6 +211,7 @@ class Recovery:
             self._journal.warn(str(error), str(error))
 
     async def _restore(self, checkpoint: Checkpoint | None) -> None:
+        self.backups.clear()
         self._stage.abandon()
         self._updates = None
         await together(
@@ -159,7 +225,8 @@ class Recovery:
         self._stage.restore(
             step, state_with_cursor(checkpoint, self._journal.folder) if checkpoint else {}
         )
-        self.saver.last_step = step or None
+        self._updates = [trainer.updates for trainer in self._stage.trainers]
+        self.saver.last_step, self._last_begun = step or None, step
         self.best = _best_of(checkpoint)
         self._checkpoints.set_aside_after(step)
         self._journal.rewind(self.saver.last_step)

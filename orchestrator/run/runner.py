@@ -47,7 +47,8 @@ class Runner:
             await self._fleet.start()
             await self._recovery.go_to(checkpoint)
             if checkpoint:
-                self._journal.event("resume", None, f"going on after step {checkpoint.step}", began)
+                step = self._journal.step  # An earlier one, if the ranks found damage.
+                self._journal.event("resume", None, f"going on after step {step}", began)
             self._signals.patient = True
             while True:
                 try:
@@ -104,6 +105,7 @@ class Runner:
             if due:
                 with timeline.phase("checkpoint"):
                     await self._recovery.save(step)
+            await self._recovery.backups.take(step, self._recovery.best)
         finally:
             # A checkpoint cannot commit before the next await, so it never gets ahead of the logs.
             seconds = time.perf_counter() - began

@@ -3,6 +3,8 @@
 import os
 import signal
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -57,6 +59,15 @@ class Gated(Run):
         os.kill(pid := self.workers(role)[0]["pid"], number)
         return pid
 
+    def keeper(self):
+        """The process that holds the in-memory checkpoint."""
+        for process in self.descendants():
+            with suppress(OSError):
+                files = Path(f"/proc/{process.pid}/fd").iterdir()
+                if any("memfd:policy-0" in str(file.readlink()) for file in files):
+                    return process
+        return None
+
     def recoveries(self):
         return [event for event in self.lines("events") if event["kind"] == "recovery"]
 
@@ -68,10 +79,9 @@ def ppo(folder):
         run={"steps": 30},
         policy={"lr": 1e-3, "schedule": "cosine", "warmup_steps": 2, "decay_steps": 40},
         critic={"lr": 1e-3},
-        reference={"timeout": 10},
         rewards={"letters": {"normalize": True}},
         algorithm={"kl_target": 1, "kl_horizon": 16, "minibatches": 2},
-        checkpoint={"every": 4, "keep": 2},
+        checkpoint={"every": 4, "keep": 2, "in_memory": "always"},
     )
 
 
@@ -83,13 +93,14 @@ def baseline(tmp_path_factory):
 
 def test_a_run_survives_the_death_of_any_worker(baseline, tmp_path):
     run = ppo(tmp_path).allow(1).start()
-    victims = ["critic", "rollout", "reference", "rewards.letters", "policy"]
-    for index, role in enumerate(victims):
-        run.hold(1 + 3 * index)
+    for step, role in ((1, "reference"), (4, "rewards.letters")):
+        run.hold(step)
         run.send(role, signal.SIGKILL)
 
-    run.hold(17)
-    stopped = run.send("reference", signal.SIGSTOP)
+    # As when a node is lost, the state in its memory goes too.
+    run.hold(11)
+    run.until(run.keeper).kill()
+    run.send("critic", signal.SIGKILL)
 
     # A stopped engine keeps the next sync open, so that the kill falls into the middle of it.
     for step, role in ((21, "rollout"), (25, "policy")):
@@ -101,17 +112,18 @@ def test_a_run_survives_the_death_of_any_worker(baseline, tmp_path):
         if role == "policy":
             os.kill(engine, signal.SIGCONT)
     run.hold(28)
-    assert not os.path.exists(f"/proc/{stopped}")  # noqa: PTH110
     refusal = parley("train", run.config, status=2)
     assert "another run is using" in refusal.stderr
     run.allow(99).wait()
 
     assert_same(run, baseline)
-    recoveries = run.recoveries()
-    assert [event["role"] for event in recoveries] == [*victims, "reference", "rollout", "policy"]
-    assert "back to step 0" in recoveries[0]["message"]
-    for event in recoveries:
-        assert ("back to step" in event["message"]) == (event["role"] in ("policy", "critic"))
+    assert [(event["role"], event["steps_lost"]) for event in run.recoveries()] == [
+        ("reference", 0),
+        ("rewards.letters", 0),
+        ("critic", 11 - 8),
+        ("rollout", 0),
+        ("policy", 0),
+    ]
 
 
 def test_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):

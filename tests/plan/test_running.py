@@ -87,8 +87,11 @@ def test_running_out_in_this_process_names_role_phase_and_settings_and_saves(tmp
     assert run.saved() == [2]
 
 
-def test_a_trainer_that_is_lost_for_want_of_memory_costs_no_finished_step(tmp_path, monkeypatch):
-    """On Ray its worker is gone, and with it the steps since the last checkpoint."""
+@pytest.mark.parametrize(("in_memory", "redone"), [("never", 2), ("always", 0)])
+def test_a_trainer_that_is_lost_for_want_of_memory_costs_no_finished_step(
+    tmp_path, monkeypatch, in_memory, redone
+):
+    """On Ray its worker is gone, and with it the state that it held."""
     genuine = InProcessWorker.ask
 
     async def ask(worker, *arguments, **options):
@@ -99,8 +102,9 @@ def test_a_trainer_that_is_lost_for_want_of_memory_costs_no_finished_step(tmp_pa
 
     monkeypatch.setattr(InProcessWorker, "ask", ask)
     exhaust(monkeypatch, at_step=3)
-    run = InProcess(tiny_settings(tmp_path, **GRPO)).finish("run.max_retries=2", status=1)
-    assert [event["steps_lost"] for event in run.lines("events")] == [2, 0]
+    run = InProcess(tiny_settings(tmp_path, checkpoint={"in_memory": in_memory}, **GRPO))
+    run.finish("run.max_retries=2", status=1)
+    assert [event["steps_lost"] for event in run.lines("events")] == [redone, 0]
     assert "policy worker 0 ran out of memory in its update phase" in run.output
     assert "policy.micro_batch_tokens below 1024" in run.output
     assert run.saved() == [2]

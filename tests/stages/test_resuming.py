@@ -59,7 +59,7 @@ class Fragile(InProcess):
                 "max_staleness": staleness,
             },
             eval={"every": 6},
-            checkpoint={"every": 0},
+            checkpoint={"every": 0, "in_memory": "always"},
         )
         super().__init__(settings)
         (folder / "rules.py").write_text(FRAGILE)
@@ -140,9 +140,21 @@ def test_an_unforeseen_error_keeps_its_traceback_and_loses_no_finished_step(tmp_
     assert run.saved() == run.column("step")[-1:] == [2]
 
 
-def test_weights_that_hold_half_a_step_are_not_saved_as_a_whole_one(tmp_path, monkeypatch):
+def test_a_failure_in_the_middle_of_an_update_saves_the_step_before_from_memory(
+    baseline, tmp_path, monkeypatch
+):
+    expected = baseline(0)
     sabotage(monkeypatch, Policy, "update", 6, RunError("policy: the gradient is not finite"))
     run = Fragile(tmp_path).finish(status=1)
+    assert run.saved() == [2]
+    assert_same(run.finish(), expected)
+
+
+def test_weights_that_hold_half_a_step_are_not_saved_as_a_whole_one(tmp_path, monkeypatch):
+    sabotage(monkeypatch, Policy, "update", 6, RunError("policy: the gradient is not finite"))
+    monkeypatch.setattr("orchestrator.run.backups._OF_AVAILABLE", 1e-9)
+    run = Fragile(tmp_path).finish("checkpoint.in_memory=auto", status=1)
+    assert "In-memory checkpoints are off: 127.0.0.1 can spare 0.0 GiB" in run.output
     assert "could not be saved: step 3 had begun to change the weights" in run.output
     assert run.saved() == []
 
@@ -164,12 +176,54 @@ def test_the_loss_of_any_worker_changes_nothing(
     expected = baseline(staleness)
     sabotage(monkeypatch, *call, ConnectionError())
     run = Fragile(tmp_path, staleness).finish("checkpoint.every=2")
+    assert [event["steps_lost"] for event in run.lines("events")] == [0]
     assert {(event["kind"], event["role"]) for event in run.lines("events")} == {("recovery", role)}
     if staleness and role == "rollout":  # Its replacement may get newer weights than it had.
-        assert [event["steps_lost"] for event in run.lines("events")] == [0]
         assert [each[:2] for each in run.responses()] == [each[:2] for each in expected.responses()]
     else:
         assert_same(run, expected)
+
+
+def test_a_death_while_a_step_is_kept_costs_that_step_alone(baseline, tmp_path, monkeypatch):
+    """By then both trainers have written that step's state, but not over the one before."""
+    expected = baseline(0)
+    sabotage(monkeypatch, Critic, "save", 1, ConnectionError())
+    run = Fragile(tmp_path).finish("checkpoint.every=4")
+    assert [(event["step"], event["steps_lost"]) for event in run.lines("events")] == [(3, 1)]
+    assert_same(run, expected)
+
+
+def test_a_checkpoint_that_a_death_cuts_short_is_made_up_for(tmp_path, monkeypatch):
+    sabotage(monkeypatch, Critic, "saved", 1, ConnectionError())
+    run = Fragile(tmp_path).finish("checkpoint.every=2", "run.steps=3")
+    assert "the last checkpoint was not finished" in run.output
+    assert run.saved() == [2, 3]
+
+
+def test_auto_spaces_out_in_memory_checkpoints_that_take_long(tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.run.backups._NEGLIGIBLE", 0)
+    monkeypatch.setattr("orchestrator.run.backups._OF_TIME", 1e-9)
+    sabotage(monkeypatch, Critic, "values", 4, ConnectionError())
+    run = Fragile(tmp_path).finish("checkpoint.in_memory=auto", "run.steps=4")
+    assert [(event["step"], event["steps_lost"]) for event in run.lines("events")] == [(1, 2)]
+
+
+def test_damage_that_only_a_rank_finds_leads_to_the_checkpoint_before(baseline, tmp_path):
+    def rot(step):
+        with (path := run.dir / f"checkpoints/step-{step:06}/critic/{file}").open("r+b") as stream:
+            stream.seek(path.stat().st_size // 2)
+            stream.write(b"rot!")
+
+    run, file = Fragile(tmp_path), "exp_avg-00000.safetensors"
+    rot(run.finish("run.steps=3", "checkpoint.every=1").saved()[-1])
+    assert_same(run.finish(), baseline(0))
+    assert f"step-000003/critic/{file} is damaged" in run.output
+    assert "going on after step 2" in run.output
+
+    for step in (saved := run.saved()):
+        rot(step)
+    assert "there is no earlier checkpoint" in run.finish("run.steps=7", status=2).output
+    assert run.saved() == saved
 
 
 def test_a_background_save_that_fails_is_reported_and_not_counted(tmp_path, monkeypatch):

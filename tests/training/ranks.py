@@ -41,6 +41,19 @@ def fall_back(world, model, folder):
     return str(raised.value), roles.distance(roles.weights(policy), before)
 
 
+def succeed(world, model, folder, **settings):
+    """A critic's weights two updates after a backup, and those of another that restores it."""
+    (file := folder / str(world.rank)).touch()
+    first, second = (roles.build("critic", model, world, **settings) for _ in "ab")
+    second.model.standardizer = None
+    roles.update(first)
+    first.back_up(file)
+    second.restore_backup(file)
+    for trainer in (first, first, second, second):
+        roles.update(trainer)
+    return roles.weights(first), roles.weights(second)
+
+
 def step_on(world, model, batches, **settings):
     """For each batch in turn: this rank's log-probs and its update. Then Adam's first moment."""
     policy = roles.build("policy", model, world, **settings)

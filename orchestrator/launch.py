@@ -196,7 +196,8 @@ def _roles(config: TrainConfig, preflight: Preflight, fleet: Fleet, journal: Jou
 def _resume_point(preflight: Preflight, folder: RunFolder) -> Checkpoint | None:
     mirror.require_same_run(folder)
     checkpoint = Checkpoints(folder.store).latest(
-        lambda damage: preflight.warnings.append(f"{damage}. Trying the checkpoint before it.")
+        lambda damage: preflight.warnings.append(f"{damage}. Trying the checkpoint before it."),
+        blocks=False,
     )
     if checkpoint:
         preflight.compare(checkpoint.manifest)

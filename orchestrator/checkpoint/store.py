@@ -28,8 +28,8 @@ class Checkpoint:
     manifest: Mapping[str, Any]
 
     @classmethod
-    def open(cls, path: Location) -> Self:
-        """Verifies every file."""
+    def open(cls, path: Location, blocks: bool = True) -> Self:
+        """Verifies every file. The `blocks` of tensors can be left to the ranks that read them."""
         try:
             manifest = json.loads(storage.read_all(path / _MANIFEST))
             if manifest["format"] > FORMAT:
@@ -39,17 +39,17 @@ class Checkpoint:
                 )
             checkpoint = cls(path, manifest)
             with ThreadPoolExecutor(8) as readers:
-                list(readers.map(checkpoint._verify, manifest["files"]))
+                list(readers.map(lambda name: checkpoint._verify(name, blocks), manifest["files"]))
         except OSError as error:
             raise Damaged(f"{error.filename} cannot be read: {error.strerror}") from None
         except (ValueError, KeyError, TypeError):
             raise Damaged(f"{path / _MANIFEST} is damaged") from None
         return checkpoint
 
-    def _verify(self, name: str) -> None:
+    def _verify(self, name: str, blocks: bool) -> None:
         file, checksum = self.path / name, self.manifest["files"][name]
         if self.manifest["format"] > 1 and name.endswith(".safetensors"):
-            slice_file.verify(file, checksum, blocks=True)
+            slice_file.verify(file, checksum, blocks)
         elif file_checksum(file) != checksum:
             raise Damaged(f"{file} is damaged: its checksum does not match")
 
@@ -80,7 +80,10 @@ class Checkpoints:
         return self._committed().get(step, self.path / f"step-{step:06}")
 
     def latest(
-        self, on_damage: Callable[[Damaged], None], known: Mapping[int, Damaged] = {}
+        self,
+        on_damage: Callable[[Damaged], None],
+        known: Mapping[int, Damaged] = {},
+        blocks: bool = True,
     ) -> Checkpoint | None:
         """The newest whole one. If all are damaged, starting over is not ours to decide.
 
@@ -91,7 +94,7 @@ class Checkpoints:
             try:
                 if step in known:
                     raise known[step]
-                return Checkpoint.open(folders[step])
+                return Checkpoint.open(folders[step], blocks)
             except Damaged as damage:
                 if step == min(folders):
                     raise Damaged(

@@ -3,9 +3,11 @@
 import numpy as np
 
 from actors.training.loss_input import LossInput
+from actors.types.sample import Sample
 from actors.types.spans import Spans
 from actors.types.trajectory import Key, ReferenceLogprobs, Trajectory
 from actors.types.transcript import Row, Transcript
+from orchestrator.algorithm import advantages
 
 
 def trajectory(transcript=1, *, step=1, group=0, logprobs=None, reference=None, **fields):
@@ -26,6 +28,23 @@ def trajectory(transcript=1, *, step=1, group=0, logprobs=None, reference=None, 
         reference=reference,
         **{k: np.array(v, np.float32) if isinstance(v, list) else v for k, v in fields.items()},
     )
+
+
+def record_of(made):
+    """The driver's."""
+    return Sample.of(made)._replace(reward=made.reward)
+
+
+def sample(*arguments, **fields):
+    return record_of(trajectory(*arguments, **fields))
+
+
+def with_advantages(batch, kl_coef, config):
+    """Of a whole step."""
+    whitening = advantages.Whitening()
+    if advantages.whitens(config):
+        whitening = whitening.of(advantages.moments(batch, kl_coef, config), batch, config)
+    return advantages.with_advantages(batch, kl_coef, config, whitening)
 
 
 def response(logprobs, old_logprobs, advantages):

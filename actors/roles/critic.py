@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from actors.bridge import CriticCodec, Transcript, Vocabulary
+from actors.bridge import CriticCodec, Floats, Transcript, Vocabulary
 from actors.bridge.crossing import cross, total_counts
 from actors.config import CriticConfig, LossConfig
 from actors.models.features import Standardizer
@@ -49,7 +49,7 @@ class Critic(Trainer):
             found[index] = Values(values, total_counts(sequences, seconds))
         return [found[index] for index in range(len(transcripts))]
 
-    def update(self, batch: Sequence[Weighted[Trajectory]], lr_scale: float) -> Update:
+    def update(self, batch: Sequence[Weighted[Trajectory]], lr_scale: float) -> Update[Floats]:
         def loss(indices: list[int], values: Tensor) -> dict[str, Tensor]:
             examples = [batch[index].example for index in indices]
             lengths = [len(example.returns) for example in examples]

@@ -71,7 +71,7 @@ class Policy(Trainer):
 
     def update(
         self, batch: Sequence[Weighted[Trajectory]], lr_scale: float, kl_coef: float, exact: bool
-    ) -> Update:
+    ) -> Update[Floats]:
         """Unless the sampler was `exact`ly this policy, importance weights correct for it."""
 
         def loss(indices: list[int], output: tuple[Tensor, Tensor]) -> dict[str, Tensor]:

@@ -30,7 +30,7 @@ class SupervisedTrainer(Trainer, ABC, Generic[E, P]):
     def predict(self, examples: Sequence[E]) -> list[P]: ...
 
     @abstractmethod
-    def update(self, batch: Sequence[Weighted[E]], lr_scale: float) -> Update: ...
+    def update(self, batch: Sequence[Weighted[E]], lr_scale: float) -> Update[Floats]: ...
 
 
 class SftTrainer(SupervisedTrainer[Demonstration, Floats]):
@@ -54,7 +54,7 @@ class SftTrainer(SupervisedTrainer[Demonstration, Floats]):
         """[response tokens] for each example: their log-probs."""
         return self.infer([self._encode(example) for example in examples])
 
-    def update(self, batch: Sequence[Weighted[Demonstration]], lr_scale: float) -> Update:
+    def update(self, batch: Sequence[Weighted[Demonstration]], lr_scale: float) -> Update[Floats]:
         sequences = [self._encode(item.example) for item in batch]
 
         def loss(indices: list[int], output: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
@@ -96,7 +96,7 @@ class RewardModelTrainer(SupervisedTrainer[Pair, tuple[float, float]]):
         scores = self.infer([tokens for example in examples for tokens in self._encode(example)])
         return [(a.item(), b.item()) for a, b in zip(scores[::2], scores[1::2], strict=True)]
 
-    def update(self, batch: Sequence[Weighted[Pair]], lr_scale: float) -> Update:
+    def update(self, batch: Sequence[Weighted[Pair]], lr_scale: float) -> Update[Floats]:
         def loss(indices: list[int], scores: Tensor) -> dict[str, Tensor]:
             chosen, rejected = scores[::2], scores[1::2]
             items, once = [batch[index] for index in indices], [1] * len(indices)

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from actors.types.transcript import Floats, Reply, Row, Transcript
+from actors.types.transcript import Reply, Row, Transcript
 
 T = TypeVar("T")
 
@@ -32,8 +32,7 @@ class Pair:
         return Transcript.of(self.row, self.chosen), Transcript.of(self.row, self.rejected)
 
 
-@dataclass(frozen=True, slots=True)
-class Weighted(Generic[T]):
+class Weighted(NamedTuple, Generic[T]):
     """An example, and the weight of each of its loss terms in the whole minibatch's loss.
 
     The driver sets the weights, so the loss does not depend on how ranks and micro-batches
@@ -45,12 +44,12 @@ class Weighted(Generic[T]):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Update:
+class Update(Generic[T]):
     """One rank's account of one optimizer step."""
 
     sums: Mapping[str, float]
     """This rank's part of each weighted mean, such as the loss. Ranks add up."""
     grad_norm: float
     """Of the whole gradient, before clipping. NaN if fp16 overflowed and the step was skipped."""
-    outputs: list[Floats]
+    outputs: list[T]
     """What the forward pass gave for each example."""

@@ -87,6 +87,7 @@ class Trajectory:
     """An engine makes it, and the other fields join in this order.
 
     An episode is one trajectory. Its [actions] are those of all its turns, in order.
+    Workers hold these. The driver has a `Sample` for each.
     """
 
     key: Key
@@ -111,14 +112,14 @@ class Trajectory:
     """[actions] The critic's estimate before each action."""
     reward: float = 0.0
     """The scores, mixed."""
+    penalty: float = 0.0
+    """For being overlong."""
     dropped: tuple[Dropped, ...] = ()
-    tied: bool = False
-    """Its group's rewards are all equal, so dynamic sampling has replaced the group."""
 
     old_logprobs: Floats | None = None
     """[actions] The trainer's before the step's updates, in a step that has a pass for them."""
     token_rewards: Floats = field(default_factory=_not_yet)
-    """[actions] Each reward on the last action of its turn, less each action's KL penalty."""
+    """[actions] Each reward on the last action of its turn, less the penalties."""
     advantages: Floats = field(default_factory=_not_yet)
     """[actions]"""
     returns: Floats = field(default_factory=_not_yet)
@@ -130,11 +131,6 @@ class Trajectory:
     def empty(cls, key: Key, transcript: Transcript) -> Self:
         """Nothing could be sampled."""
         return cls(key, transcript, _not_yet(), np.empty(0, np.int32))
-
-    @property
-    def version(self) -> int:
-        """That of its oldest action."""
-        return int(self.versions.min())
 
     @property
     def tokens(self) -> int:
@@ -158,27 +154,14 @@ class Trajectory:
             return np.zeros_like(logprobs)
         return self.reference.spans.log_ratios(logprobs, self.reference.logprobs)
 
-    def with_reference(self, found: ReferenceLogprobs | Dropped) -> Self:
-        if isinstance(found, Dropped):
-            return self._overflowed(found)
-        return replace(self, reference=found, counts={**self.counts, "reference": found.counts})
+    def with_reference(self, found: ReferenceLogprobs) -> Self:
+        return replace(self, reference=found)
 
-    def with_teacher(self, name: str, found: ReferenceLogprobs | Dropped) -> Self:
-        if isinstance(found, Unanswered):
-            return replace(self, dropped=(*self.dropped, found))
-        if isinstance(found, Dropped):
-            return self._overflowed(found)
-        counts = {**self.counts, f"teachers.{name}": found.counts}
-        return replace(self, teachers={**self.teachers, name: found}, counts=counts)
+    def with_teacher(self, name: str, found: ReferenceLogprobs) -> Self:
+        return replace(self, teachers={**self.teachers, name: found})
 
-    def with_values(self, found: Values | Dropped) -> Self:
-        if isinstance(found, Dropped):
-            return self._overflowed(found)
-        return replace(self, values=found.values, counts={**self.counts, "critic": found.counts})
+    def with_values(self, found: Values) -> Self:
+        return replace(self, values=found.values)
 
     def with_old_logprobs(self, logprobs: Floats) -> Self:
         return replace(self, old_logprobs=logprobs)
-
-    def _overflowed(self, dropped: Dropped) -> Self:
-        counts = {**self.counts, dropped.by: {"overflows": 1}}
-        return replace(self, dropped=(*self.dropped, dropped), counts=counts)

@@ -3,16 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from actors.errors import RunError
-from actors.types.trajectory import Trajectory
+from actors.types.sample import Sample
 
 PATIENCE = 3
 """Steps' worth of samples that may be dropped in a row."""
 _ANYONE = "*"
 
 
-def count_drops(
-    before: Mapping[str, int], batch: Sequence[Trajectory], steps: int
-) -> dict[str, int]:
+def count_drops(before: Mapping[str, int], batch: Sequence[Sample], steps: int) -> dict[str, int]:
     """For each rewarder, and for all roles together: the samples of the latest steps, as far
     back as all of them were dropped.
 
@@ -29,13 +27,13 @@ def count_drops(
         if after[role] >= patience * len(batch) and (first := drops[0]):
             raise RunError(
                 f"{first.by}: {after[role]} samples in a row were dropped, so it seems to fail for "
-                f"good. For {own[0].transcript.row.name}: {first.reason.rstrip('.')}. "
+                f"good. For {own[0].row.name}: {first.reason.rstrip('.')}. "
                 "Mend that, and the same command resumes the run."
             )
     return after
 
 
-def count_ties(before: int, batch: Sequence[Trajectory]) -> int:
+def count_ties(before: int, batch: Sequence[Sample]) -> int:
     """The latest steps in a row of which dynamic sampling left nothing. Raises at too many."""
     if not all(each.tied for each in batch):
         return 0
@@ -50,11 +48,11 @@ def count_ties(before: int, batch: Sequence[Trajectory]) -> int:
     return before + 1
 
 
-def failing(batch: Sequence[Trajectory]) -> dict[str, str]:
+def failing(batch: Sequence[Sample]) -> dict[str, str]:
     """The rewarders that gave no sample a score, each with a reason."""
     errors = {name: [t.scores[name].error for t in _asked(name, batch)] for name in batch[0].scores}
     return {f"rewards.{name}": str(own[0]) for name, own in errors.items() if own and all(own)}
 
 
-def _asked(name: str, batch: Sequence[Trajectory]) -> list[Trajectory]:
+def _asked(name: str, batch: Sequence[Sample]) -> list[Sample]:
     return [t for t in batch if t.scores[name].error or t.scores[name].value is not None]

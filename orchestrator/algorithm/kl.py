@@ -6,6 +6,7 @@ import numpy as np
 
 from actors.types.trajectory import Trajectory
 from actors.types.transcript import Floats
+from orchestrator.algorithm.moments import Moments
 from orchestrator.config.algorithm import AlgorithmConfig
 
 
@@ -13,18 +14,16 @@ def token_rewards(trajectory: Trajectory, kl_coef: float) -> Floats:
     """[actions] Each action pays for its own log-ratio, and the last of a turn earns its reward."""
     rewards = trajectory.log_ratios(trajectory.current_logprobs)
     rewards *= np.float32(-kl_coef)
-    rewards[-1] += trajectory.reward - sum(trajectory.turn_rewards)
+    rewards[-1] += trajectory.reward - trajectory.penalty - sum(trajectory.turn_rewards)
     if trajectory.turn_rewards:
         rewards[np.cumsum(trajectory.turn_lengths) - 1] += trajectory.turn_rewards
-    if len(trajectory.token_rewards):  # The overlong penalty is there already.
-        rewards += trajectory.token_rewards
     return rewards
 
 
-def mean_kl(batch: Sequence[Trajectory], logprobs: Sequence[Floats]) -> float:
-    """The mean over samples of the summed log-ratio, with these log-probs as the policy's."""
+def log_ratio_sums(batch: Sequence[Trajectory], logprobs: Sequence[Floats]) -> Moments:
+    """One for each sample, with these log-probs as the policy's. Their mean is the KL."""
     pairs = zip(batch, logprobs, strict=True)
-    return float(np.mean([each.log_ratios(own).sum() for each, own in pairs]))
+    return Moments.of([each.log_ratios(own).sum(keepdims=True) for each, own in pairs])
 
 
 def adapted(kl_coef: float, kl: float, samples: int, config: AlgorithmConfig) -> float:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from actors.types.trajectory import Trajectory
+from actors.types.sample import Sample
 from orchestrator.config.schema import TrainConfig
 
 
@@ -15,11 +15,7 @@ def max_actions(config: TrainConfig) -> int:
     return min(most * environment.max_turns, environment.max_tokens or sys.maxsize)
 
 
-def action_counts(batch: Sequence[Trajectory]) -> list[int]:
-    return [len(each.logprobs) for each in batch]
-
-
-def overlong_penalties(batch: Sequence[Trajectory], config: TrainConfig) -> list[float]:
+def overlong_penalties(batch: Sequence[Sample], config: TrainConfig) -> list[float]:
     """DAPO's: from zero where the buffer begins, in a line to the whole weight at the limit.
 
     That limit is a turn's, so an episode pays for its longest one.

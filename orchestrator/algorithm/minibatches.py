@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from actors.types.trajectory import Trajectory
+from actors.types.sample import Sample
 from orchestrator.algorithm import seeds
-from orchestrator.algorithm.lengths import action_counts, max_actions
+from orchestrator.algorithm.lengths import max_actions
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.schema import TrainConfig
 
@@ -14,9 +14,10 @@ Minibatch = Mapping[int, float]
 """The weight of every token of each of its samples, by the sample's index."""
 
 
-def of_step(batch: Sequence[Trajectory], config: TrainConfig, step: int) -> list[Minibatch]:
+def of_step(batch: Sequence[Sample], config: TrainConfig, step: int) -> list[Minibatch]:
     random = seeds.generator(config.run.seed, seeds.Purpose.MINIBATCHES, step)
-    return list(split(action_counts(batch), config.algorithm, random, max_actions(config)))
+    lengths = [each.actions for each in batch]
+    return list(split(lengths, config.algorithm, random, max_actions(config)))
 
 
 def split(
@@ -36,12 +37,12 @@ def split(
 
 
 def as_means(
-    metrics: Mapping[str, float], batch: Sequence[Trajectory], minibatches: Sequence[Minibatch]
+    metrics: Mapping[str, float], batch: Sequence[Sample], minibatches: Sequence[Minibatch]
 ) -> dict[str, float]:
     """The constant average's weights add up to less than 1. The loss keeps that scale, but an
     entropy or a share would then rise and fall with the responses' length.
     """
-    counts = action_counts(batch)
+    counts = [each.actions for each in batch]
     total = sum(weight * counts[index] for each in minibatches for index, weight in each.items())
     kept = ("loss", "grad_norm", "skipped_updates")
     return {k: v if k in kept else v * len(minibatches) / total for k, v in metrics.items()}

@@ -3,11 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
+from actors.types.sample import Sample
 from actors.types.trajectory import Trajectory
 from actors.types.transcript import Floats
+
+S = TypeVar("S", Sample, Trajectory)
 
 
 def discounted(sequences: Sequence[Floats], factor: float) -> list[Floats]:
@@ -22,26 +26,19 @@ def discounted(sequences: Sequence[Floats], factor: float) -> list[Floats]:
     return [row[: len(sequence)] for row, sequence in zip(table, sequences, strict=True)]
 
 
-def whitened(sequences: Sequence[Floats], scale: bool = True) -> list[Floats]:
-    """Advantage normalization: mean 0, and with `scale` deviation 1, over all positions."""
-    everything = np.concatenate(sequences)
-    mean, spread = float(everything.mean(dtype=np.float64)), deviation(everything) if scale else 1.0
-    return [(sequence - mean) / spread for sequence in sequences]
+def floored(deviation: float) -> float:
+    """So that the rounding errors of equal numbers are not blown up."""
+    return max(deviation, 1e-4)
 
 
-def deviation(numbers: Floats, ddof: int = 0) -> float:
-    """With a floor, so that the rounding errors of equal numbers are not blown up."""
-    return max(float(numbers.std(dtype=np.float64, ddof=ddof)), 1e-4)
-
-
-def tied(batch: Sequence[Trajectory]) -> bool:
+def tied(batch: Sequence[Sample | Trajectory]) -> bool:
     """Whether all have one reward. Their returns then differ by the KL and overlong penalties
     alone, and dividing by their deviation would make those full-sized, whatever their weights.
     """
     return all(math.isclose(each.reward, batch[0].reward, abs_tol=1e-9) for each in batch)
 
 
-def groups(batch: Sequence[Trajectory]) -> list[list[Trajectory]]:
+def groups(batch: Sequence[S]) -> list[list[S]]:
     by_group = defaultdict(list)
     for each in batch:
         by_group[each.key.step, each.key.group].append(each)

@@ -8,15 +8,15 @@ from functools import partial
 from statistics import fmean, pstdev
 from typing import Any, Self
 
-import numpy as np
-
 from actors.errors import RunError
 from actors.rewards import Fallback, RewarderConfig, Score
 from actors.rewards.columns import column, value_text
 from actors.rewards.rewarder import scoring_error
-from actors.types.trajectory import Dropped, Trajectory
+from actors.types.sample import Sample
+from actors.types.trajectory import Dropped
 from actors.types.transcript import Row, Transcript
 from orchestrator.algorithm.lengths import overlong_penalties
+from orchestrator.algorithm.moments import Moments
 from orchestrator.config.schema import TrainConfig
 
 
@@ -31,32 +31,12 @@ class Rewards:
     metrics: dict[str, float]
 
 
-@dataclass
-class Moments:
-    """A running mean and deviation, by Welford's method."""
-
-    count: int = 0
-    mean: float = 0.0
-    squares: float = 0.0
-
-    def add(self, value: float) -> None:
-        self.count += 1
-        step = value - self.mean
-        self.mean += step / self.count
-        self.squares += step * (value - self.mean)
-
-    def standardize(self, value: float) -> float:
-        deviation = math.sqrt(self.squares / max(self.count, 1))
-        # Scores that have not varied give no scale, and their rounding noise must not become one.
-        return (value - self.mean) / (deviation if deviation > 1e-6 else 1.0)
-
-
 class RewardMix:
     def __init__(
         self,
         configs: Mapping[str, RewarderConfig],
         unfinished_penalty: float = 0.0,
-        overlong_penalties: Callable[[Sequence[Trajectory]], list[float]] | None = None,
+        overlong_penalties: Callable[[Sequence[Sample]], list[float]] | None = None,
     ) -> None:
         """`unfinished_penalty` is subtracted from the reward of a response that hit the cap."""
         self.configs = dict(configs)
@@ -78,7 +58,7 @@ class RewardMix:
 
     def combine(
         self,
-        transcripts: Sequence[Transcript],
+        transcripts: Sequence[Transcript | Sample],
         scores: Mapping[str, Sequence[Score]],
     ) -> Rewards:
         """Mix one batch. The running statistics first take in all its scores."""
@@ -92,9 +72,9 @@ class RewardMix:
             }
             for i, transcript in enumerate(transcripts)
         ]
-        for name, moments in self.moments.items():
+        for name in self.moments:
             for value in _values(checked[name]):
-                moments.add(value)
+                self.moments[name] += Moments(1, value)
 
         parts = [
             {name: self._shaped(name, each[i].value) for name, each in checked.items()} | stated
@@ -114,12 +94,12 @@ class RewardMix:
         ]
         return Rewards(total, parts, dropped, _metrics(total, checked))
 
-    def reward(self, batch: Sequence[Trajectory]) -> tuple[list[Trajectory], Rewards]:
-        """`combine`, with each trajectory given its reward or its drops."""
+    def reward(self, batch: Sequence[Sample]) -> tuple[list[Sample], Rewards]:
+        """`combine`, with each sample given its reward or its drops."""
         scores = {name: [each.scores[name] for each in batch] for name in self.configs}
-        rewards = self.combine([each.transcript for each in batch], scores)
+        rewards = self.combine(batch, scores)
         batch = [
-            replace(each, reward=total or 0.0, dropped=each.dropped + dropped)
+            each._replace(reward=total or 0.0, dropped=each.dropped + dropped)
             for each, total, dropped in zip(batch, rewards.total, rewards.dropped, strict=True)
         ]
         if self.overlong_penalties:
@@ -154,11 +134,13 @@ class RewardMix:
         if value is None:
             return None
         if name in self.moments:
-            value = self.moments[name].standardize(value)
+            mean, deviation = self.moments[name].mean, self.moments[name].deviation
+            # Scores that have not varied give no scale, and rounding noise must not become one.
+            value = (value - mean) / (deviation if deviation > 1e-6 else 1.0)
         low, high = self.configs[name].clip or (-math.inf, math.inf)
         return float(min(max(value, low), high))
 
-    def _total(self, transcript: Transcript, part: Mapping[str, float | None]) -> float:
+    def _total(self, transcript: Transcript | Sample, part: Mapping[str, float | None]) -> float:
         total = sum(self.configs[name].weight * (value or 0.0) for name, value in part.items())
         if not math.isfinite(total):
             raise RunError(f"the scores of {transcript.row.name} add up to {total}: {part}")
@@ -166,16 +148,14 @@ class RewardMix:
 
 
 def _penalized(
-    batch: Sequence[Trajectory], rewards: Rewards, penalties: Sequence[float]
-) -> tuple[list[Trajectory], Rewards]:
+    batch: Sequence[Sample], rewards: Rewards, penalties: Sequence[float]
+) -> tuple[list[Sample], Rewards]:
     """Like the KL penalty, these join the token rewards and not `reward`, so that a group whose
     answers are all wrong still ties. The totals and the metrics include them.
     """
     shaped, total = [], []
     for each, reward, penalty in zip(batch, rewards.total, penalties, strict=True):
-        token_rewards = np.zeros_like(each.logprobs)
-        token_rewards[-1:] = -penalty
-        shaped.append(replace(each, token_rewards=token_rewards))
+        shaped.append(each._replace(penalty=penalty))
         total.append(None if reward is None else reward - penalty)
     metrics = rewards.metrics | _summary(total) | {"response/overlong_penalty": fmean(penalties)}
     return shaped, replace(rewards, total=total, metrics=metrics)

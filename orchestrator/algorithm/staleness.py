@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from actors.types.trajectory import Trajectory
+from actors.types.sample import Sample
 from orchestrator.config.algorithm import AlgorithmConfig
 
 
@@ -14,22 +14,22 @@ def in_lockstep(config: AlgorithmConfig) -> bool:
     return config.max_staleness <= (0 if config.drop_ties else 1)
 
 
-def ages(batch: Sequence[Trajectory], step: int) -> list[int]:
+def ages(batch: Sequence[Sample], step: int) -> list[int]:
     """In steps, of each sample's oldest action. On-policy is 0."""
     return [step - 1 - each.version for each in batch]
 
 
-def spread(batch: Sequence[Trajectory], step: int, config: AlgorithmConfig) -> dict[str, float]:
+def spread(batch: Sequence[Sample], step: int, config: AlgorithmConfig) -> dict[str, float]:
     found = ages(batch, step)
     metrics: dict[str, float] = {"rollout/staleness": max(found)}
     if config.max_staleness:
         metrics["rollout/staleness/mean"] = fmean(found)
-        metrics["rollout/interrupted"] = fmean(each.versions.max() > each.version for each in batch)
+        metrics["rollout/interrupted"] = fmean(each.interrupted for each in batch)
         for age in range(min(config.max_staleness, step - 1) + 1):
             metrics[f"rollout/staleness/{age}"] = found.count(age) / len(found)
     return metrics
 
 
-def dropped_ties(batch: Sequence[Trajectory], config: AlgorithmConfig) -> dict[str, float]:
+def dropped_ties(batch: Sequence[Sample], config: AlgorithmConfig) -> dict[str, float]:
     tied = {each.key[:2] for each in batch if each.tied}
     return {"rollout/dropped_ties": len(tied)} if config.drop_ties else {}

@@ -5,10 +5,14 @@ from typing import TYPE_CHECKING
 
 from actors.config import CriticConfig, LossConfig
 from actors.rendezvous import World
-from actors.types.trajectory import Dropped, Trajectory, Values
-from orchestrator.algorithm.minibatches import Minibatch, as_means
+from actors.types.held import Held
+from actors.types.sample import Reading, Sample, readings
+from actors.types.trajectory import Dropped, Values
+from actors.types.transcript import Floats
+from orchestrator.algorithm.minibatches import Minibatch
 from orchestrator.algorithm.schedule import lr_scale
-from orchestrator.clients.trainer import Trained, TrajectoryTrainerClient
+from orchestrator.clients.sample_trainer import SampleTrainerClient
+from orchestrator.clients.trainer import Trained
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.config.schema import RunConfig
 
@@ -16,7 +20,7 @@ if TYPE_CHECKING:
     from actors.roles.critic import Critic
 
 
-class CriticClient(TrajectoryTrainerClient["Critic"]):
+class CriticClient(SampleTrainerClient["Critic"]):
     def __init__(
         self,
         fleet: Fleet,
@@ -36,18 +40,17 @@ class CriticClient(TrajectoryTrainerClient["Critic"]):
         self._config = config
         self._steps = run.steps
 
-    async def values(self, batch: Sequence[Trajectory]) -> list[Values | Dropped]:
+    async def values(self, batch: Sequence[Sample]) -> list[Reading[Values] | Dropped]:
         async with self.group.turn("values"):
-            return await self._read(lambda critic, own: critic.values(own), batch)
+            return await self._read(lambda critic, own: readings(critic.values(own)), batch)
 
     async def train(
-        self, batch: Sequence[Trajectory], minibatches: Sequence[Minibatch], step: int
-    ) -> Trained:
+        self, batch: Sequence[Sample], minibatches: Sequence[Minibatch], step: int
+    ) -> Trained[Held[Floats]]:
         """In one turn."""
         scale = lr_scale(self._config, step, self._steps)
         async with self.group.turn("update"):
-            trained = await self._train(
+            trained = await self._update(
                 lambda critic, own: critic.update(own, scale), batch, minibatches
             )
-        trained = Trained(as_means(trained.metrics, batch, minibatches), trained.outputs)
         return trained.named("critic/", lr=scale * self._config.lr)

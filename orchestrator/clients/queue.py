@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Generic, Protocol, TypeVar
 
-from actors.types.trajectory import Key, Request, Trajectory
+from actors.types.sample import Sample
+from actors.types.trajectory import Key, Request
 from orchestrator.cluster.group import WorkerGroup
 from orchestrator.cluster.tasks import unattended
 from orchestrator.cluster.worker import Worker, WorkerLost
 
 R = TypeVar("R")
-In = TypeVar("In", Request, Trajectory)
+In = TypeVar("In", Request, Sample)
 Out = TypeVar("Out")
 
 _PASSES_A_CALL = 16  # Micro-batches. More would only delay results, and lose more to a failure.
@@ -104,7 +105,7 @@ class RoleQueue(ABC, Generic[R, In, Out]):
             return submission.answer
         rest, waiting = 0, self._reserved[replica] if replica else self._waiting
         for item in reversed(items):
-            rest += (cost := max(item.tokens, 1) if isinstance(item, Trajectory) else 1)
+            rest += (cost := max(item.tokens, 1) if isinstance(item, Sample) else 1)
             heapq.heappush(waiting, Entry(item.key, item, submission, cost, rest))
         self._unfinished += rest
         self._open.add(submission)
@@ -263,5 +264,5 @@ class RoleQueue(ABC, Generic[R, In, Out]):
         return submissions
 
 
-def by_key(items: Sequence[Trajectory], results: Sequence[Out]) -> dict[Key, Out]:
+def by_key(items: Sequence[Sample], results: Sequence[Out]) -> dict[Key, Out]:
     return {item.key: result for item, result in zip(items, results, strict=True)}

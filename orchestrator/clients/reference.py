@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from actors.config import PolicyConfig, ReferenceConfig
 from actors.rendezvous import World
 from actors.teachers.config import ServedTeacherConfig, TeacherConfig
-from actors.types.trajectory import Dropped, Key, ReferenceLogprobs, Trajectory
+from actors.types.held import read
+from actors.types.sample import Reading, Sample, readings
+from actors.types.trajectory import Dropped, Key, ReferenceLogprobs
 from orchestrator.clients.policy import PolicyClient
 from orchestrator.clients.queue import RoleQueue, by_key
 from orchestrator.clients.silence import Silence
@@ -19,10 +21,10 @@ if TYPE_CHECKING:
     from actors.roles.reference import Reference
     from actors.roles.served_teacher import ServedTeacher
 
-Found = ReferenceLogprobs | Dropped
+Found = Reading[ReferenceLogprobs] | Dropped
 
 
-class ReferenceClient(RoleQueue["Reference | ServedTeacher", Trajectory, Found]):
+class ReferenceClient(RoleQueue["Reference | ServedTeacher", Sample, Found]):
     """A teacher's too."""
 
     def __init__(
@@ -52,7 +54,7 @@ class ReferenceClient(RoleQueue["Reference | ServedTeacher", Trajectory, Found])
         self._only_waits = isinstance(config, ServedTeacherConfig)
         self._silence = Silence(role, warn) if self._only_waits else None
         template = config.prompt_template if isinstance(config, TeacherConfig) else None
-        self._briefing = Briefing(role, template) if template else None
+        self._briefing = Briefing(role, template).transcript if template else None
 
     def clear(self) -> None:
         super().clear()
@@ -60,22 +62,23 @@ class ReferenceClient(RoleQueue["Reference | ServedTeacher", Trajectory, Found])
             self._silence.forget()
 
     async def _call(
-        self, replica: Worker["Reference | ServedTeacher"], items: Sequence[Trajectory]
+        self, replica: Worker["Reference | ServedTeacher"], items: Sequence[Sample]
     ) -> dict[Key, Found]:
         transcripts = [each.transcript for each in items]
         if self._briefing:
-            transcripts = list(map(self._briefing.transcript, transcripts))
+            transcripts = [each.then(self._briefing) for each in transcripts]
         if self._silence:
             self._silence.sent(each.key for each in items)
         found = await replica.call(
-            lambda reference: reference.logprobs(transcripts), concurrent=self._only_waits
+            lambda reference: readings(reference.logprobs(read(transcripts))),
+            concurrent=self._only_waits,
         )
         if self._silence:
             self._silence.answered(each.key for each in items)
         return by_key(items, found)
 
 
-class SharedReferenceClient(RoleQueue["Policy", Trajectory, Found]):
+class SharedReferenceClient(RoleQueue["Policy", Sample, Found]):
     """The policy's ranks call together, so they are one replica."""
 
     def __init__(self, policy: PolicyClient) -> None:
@@ -88,7 +91,5 @@ class SharedReferenceClient(RoleQueue["Policy", Trajectory, Found]):
     def _replicas(self) -> list[Worker["Policy"]]:
         return self._group.workers[:1]
 
-    async def _call(
-        self, replica: Worker["Policy"], items: Sequence[Trajectory]
-    ) -> dict[Key, Found]:
+    async def _call(self, replica: Worker["Policy"], items: Sequence[Sample]) -> dict[Key, Found]:
         return by_key(items, await self._policy.reference_logprobs(items))

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 
 from actors.config import PolicyConfig, RolloutConfig
 from actors.rendezvous import World
+from actors.types.sample import Sample
 from actors.types.trajectory import Key, Request, Trajectory
+from actors.types.transcript import Row
 from orchestrator.clients.policy import PolicyClient
-from orchestrator.clients.queue import RoleQueue
+from orchestrator.clients.queue import Entry, RoleQueue
 from orchestrator.clients.weight_sync import WeightSync
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.worker import Worker
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from actors.roles.rollout import Rollout
 
 
-class RolloutClient(RoleQueue["Rollout", Request, Trajectory]):
+class RolloutClient(RoleQueue["Rollout", Request, Sample]):
     """Samples with the weights that `update_weights` sent last."""
 
     def __init__(
@@ -46,7 +48,8 @@ class RolloutClient(RoleQueue["Rollout", Request, Trajectory]):
 
     async def sample_turn(self, request: Request) -> Trajectory:
         """On the engine that sampled the episode's last turn, which has its prefix cached."""
-        return (await self.submit([request], self._homes.setdefault(request.key[:3], None)))[0]
+        (turn,) = await self.submit([request], self._homes.setdefault(request.key[:3], None))
+        return await turn.sampled.fetch()
 
     def end_episode(self, key: Key) -> None:
         self._homes.pop(key[:3], None)
@@ -60,8 +63,17 @@ class RolloutClient(RoleQueue["Rollout", Request, Trajectory]):
 
     async def _call(
         self, replica: Worker["Rollout"], items: Sequence[Request]
-    ) -> dict[Key, Trajectory]:
+    ) -> dict[Key, Sample]:
         async with self._weights.steady(replica) as version:
-            ended = await replica.call(lambda engine: engine.generate(items, version))
+            ended = await replica.call(lambda engine: _samples(engine.generate(items, version)))
         self._homes |= {each.key[:3]: replica for each in ended if each.key[:3] in self._homes}
         return {each.key: each for each in ended}
+
+    def _deliver(self, entry: Entry, result: Sample) -> None:
+        super()._deliver(entry, result._replace(row=entry.item.row))
+
+
+def _samples(ended: Sequence[Trajectory]) -> list[Sample]:
+    """Without their rows: the driver has those, once for a whole group."""
+    blank = Row("")
+    return [Sample.of(each)._replace(row=blank) for each in ended]

@@ -23,12 +23,12 @@ class SupervisedClient(TrainerClient["SupervisedTrainer[E, P]", E], Generic[E, P
         async with self.group.turn("predict"):
             return await self._map(lambda model, own: model.predict(own), examples, examples)
 
-    async def train(self, examples: Sequence[E], weight: float, lr_scale: float) -> Trained:
+    async def train(self, examples: Sequence[E], weight: float, lr_scale: float) -> Trained[Floats]:
         """One update, in which each loss term has this weight."""
         minibatch = dict.fromkeys(range(len(examples)), weight)
         async with self.group.turn("update"):
             return await self._train(
-                lambda model, own: model.update(own, lr_scale), examples, [minibatch]
+                lambda model, own: model.update(own, lr_scale), examples, examples, [minibatch]
             )
 
     def _shares(self, examples: Sequence[E]) -> list[list[int]]:

@@ -12,7 +12,8 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from actors.types.trajectory import Key, Trajectory
+from actors.types.sample import Sample
+from actors.types.trajectory import Key
 from actors.types.transcript import Row
 from orchestrator.algorithm import seeds
 from orchestrator.algorithm.staleness import in_lockstep
@@ -21,7 +22,6 @@ from orchestrator.cluster.trainers import Rollback
 from orchestrator.config.schema import TrainConfig
 from orchestrator.data import Examples
 from orchestrator.rollout.pipeline import PendingGroup, Pipeline, joined
-from orchestrator.rollout.stored import from_json, to_json
 
 
 class Buffer:
@@ -51,8 +51,8 @@ class Buffer:
         await self.ready_for_weights()
         await self.pipeline.rollout.update_weights(version)
 
-    async def sampled(self) -> list[Trajectory]:
-        """The next step's trajectories, as the engines made them. The engines run further ahead.
+    async def sampled(self) -> list[Sample]:
+        """The next step's samples, as the engines made them. The engines run further ahead.
 
         Under `drop_ties` only scores can tell which those are. The `tied` ones come along.
         """
@@ -67,8 +67,8 @@ class Buffer:
             self._admit()
         return await self.scored()
 
-    async def scored(self) -> list[Trajectory]:
-        """The same trajectories, with their scores and the reference's log-probs."""
+    async def scored(self) -> list[Sample]:
+        """The same samples, with their scores and the reference's log-probs."""
         return await joined(group.scored for group in self._next())
 
     def finish(self) -> None:
@@ -77,7 +77,10 @@ class Buffer:
         self._line, self._restored = self._line[taken:], 0
 
     async def state(self) -> dict[str, Any]:
-        """Finished steps took the rows up to the cursor, so a resume admits all others again."""
+        """Finished steps took the rows up to the cursor, so a resume admits all others again.
+
+        Those `in_flight` are groups of `Sample`s, which a checkpoint stores apart.
+        """
         pending = self._next() if self._keeps_samples else []
         found = await asyncio.gather(*(group.sampled for group in pending), return_exceptions=True)
         for each in found:
@@ -85,9 +88,10 @@ class Buffer:
                 raise each
         # After any other failure, a resume samples the step anew.
         whole = [group for group in found if isinstance(group, list)]
-        stale = whole == found and any((t.versions < self._finished).any() for t in chain(*whole))
-        stored = [list(map(to_json, group)) for group in whole] if stale else None
-        return {"cursor": self._cursor, "in_flight": stored}
+        stale = whole == found and any(
+            each.actions and each.version < self._finished for each in chain(*whole)
+        )
+        return {"cursor": self._cursor, "in_flight": whole if stale else None}
 
     def abandon(self) -> None:
         """Stop all work. Only a next step whose samples are all there stays, for `state`."""
@@ -99,11 +103,8 @@ class Buffer:
 
     def restore(self, step: int, state: Mapping[str, Any]) -> None:
         self._finished, self._cursor = step, state.get("cursor", 0)
-        stored = state.get("in_flight") if self._keeps_samples else None
-        self._line = [
-            self.pipeline.resume([from_json(Key(step + 1, g, n), s) for n, s in enumerate(group)])
-            for g, group in enumerate(stored or ())
-        ]
+        in_flight = state.get("in_flight") if self._keeps_samples else None
+        self._line = [self.pipeline.resume(group) for group in in_flight or ()]
         self._restored = len(self._line)
         self._unused = Key(step + 1, self._restored, 0)
 

@@ -12,6 +12,7 @@ from actors.environments import EnvironmentConfig
 from actors.errors import RunError
 from actors.types.context import Context
 from actors.types.episode import COUNTS, Answer, Ask, Ended
+from actors.types.sample import Sample
 from actors.types.score import Score
 from actors.types.trajectory import Dropped, Request, Trajectory
 from actors.types.transcript import Transcript
@@ -34,13 +35,13 @@ class Episodes:
         self._rollout = rollout
         self._on_error = config.on_error
         self._max_tokens = max_tokens
-        self._groups: set[asyncio.Future[list[Trajectory]]] = set()
+        self._groups: set[asyncio.Future[list[Sample]]] = set()
         self._serials = itertools.count(1)
         """An abandoned turn may still be with an engine when its episode is played again."""
         self.working: asyncio.Future[None] | None = None
         """Done when no episode is left."""
 
-    def submit(self, requests: Sequence[Request]) -> asyncio.Future[list[Trajectory]]:
+    def submit(self, requests: Sequence[Request]) -> asyncio.Future[list[Sample]]:
         """One group. Its environments share a seed, so that its episodes can be compared."""
         seed = requests[0].seed % 2**32
         group = asyncio.create_task(together(self._play(request, seed) for request in requests))
@@ -56,12 +57,12 @@ class Episodes:
             group.cancel()
         self._environment.clear()
 
-    def _forget(self, group: asyncio.Future[list[Trajectory]]) -> None:
+    def _forget(self, group: asyncio.Future[list[Sample]]) -> None:
         self._groups.remove(group)
         if self.working and not self._groups:
             self.working.set_result(None)
 
-    async def _play(self, request: Request, seed: int) -> Trajectory:
+    async def _play(self, request: Request, seed: int) -> Sample:
         turns: dict[int, Trajectory] = {}
         transcripts: dict[int, Transcript] = {}
         room = self._max_tokens
@@ -104,7 +105,7 @@ class Episodes:
                 f"environment: could not play {request.row.name}: {ended.error.rstrip('.')}. "
                 "To go on without such episodes, set environment.on_error to drop or to a number"
             )
-        return _joined(request, turns, ended)
+        return Sample.of(_joined(request, turns, ended))
 
 
 def _joined(request: Request, turns: Mapping[int, Trajectory], ended: Ended) -> Trajectory:

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from actors.types.trajectory import Trajectory
+from actors.types.sample import Sample
 from actors.types.transcript import Row
-from orchestrator.algorithm import kl, minibatches, staleness, teachers
-from orchestrator.algorithm.advantages import with_advantages
+from orchestrator.algorithm import kl, minibatches, staleness
 from orchestrator.algorithm.drops import count_drops, count_ties, failing
 from orchestrator.algorithm.returns import groups
 from orchestrator.algorithm.rewards import RewardMix
@@ -21,9 +20,11 @@ from orchestrator.data import Examples
 from orchestrator.rollout.buffer import Buffer
 from orchestrator.stages import metrics as measure
 from orchestrator.stages.evaluation import evaluate
+from orchestrator.stages.per_token import PerToken
 from orchestrator.stages.roles import Roles
 from orchestrator.stages.sampler_check import SamplerCheck
 from orchestrator.stages.stage import StepResult
+from orchestrator.telemetry.inspection.record import inspected
 from orchestrator.telemetry.journal import Journal
 
 
@@ -55,6 +56,7 @@ class PPO:
         self.journal = journal
         self.buffer = Buffer(self.pipeline, prompts, config)
         self.mix = RewardMix.of(config)
+        self.per_token = PerToken(self.policy.group)
         self.sampler_check = SamplerCheck(config, self.policy, self.buffer, journal.warn)
         self.last = _State(config.algorithm.kl_coef)
 
@@ -72,7 +74,7 @@ class PPO:
         scored, rewards = self.mix.reward(scored)
         metrics = measure.of_samples(scored, rewards, algorithm, config.has_reward)
         metrics |= staleness.dropped_ties(scored, algorithm)
-        records = measure.records(scored, rewards, config.run.logged_samples)
+        records = await measure.records(scored, rewards, config.run.logged_samples)
         state = self._count_left_out(step, scored)
         if not (batch := [each for each in scored if not (each.dropped or each.tied)]):
             return self._finish(state, StepResult(metrics, records))
@@ -83,30 +85,29 @@ class PPO:
             # Log-ratios take an on-policy sampler's log-probs if that spares the policy a turn.
             if config.credits_log_ratios and not exact and not (on_policy and critic):
                 batch = await policy.with_old_logprobs(batch)
-            batch = with_advantages(batch, kl_coef, algorithm)
-            batch = teachers.with_credit(batch, config.teachers)
+            batch = await self.per_token.with_advantages(batch, kl_coef, config)
             updates = minibatches.of_step(batch, config, step)
             learns = step > algorithm.critic_warmup_steps
             by_critic, by_policy = await both(
                 critic.train(batch, updates, step) if critic else asyncio.sleep(0, Trained()),
                 policy.train(batch, updates if learns else [], step, kl_coef, exact),
             )
+            figures = await self.per_token.tally(batch, by_policy.outputs, step, config)
 
         with phase("sync"):
-            gap = await self.sampler_check.verify(step, batch, by_policy.outputs)
-        metrics |= {"rollout/logprob_gap": gap, **staleness.spread(batch, step, algorithm)}
+            await self.sampler_check.verify(step, batch, figures["gap"], figures["fresh gap"])
+        metrics |= measure.of_actions(batch, figures) | staleness.spread(batch, step, algorithm)
         metrics |= {**by_policy.metrics, **by_critic.metrics}
-        metrics |= teachers.distances(batch, config.teachers)
-        metrics |= measure.explained_variance(batch, algorithm.gamma)
         if algorithm.kl_coef:
-            state = replace(state, kl=kl.mean_kl(batch, by_policy.outputs))
+            state = replace(state, kl=figures["kl"].mean)
             metrics |= {"kl": state.kl, "kl/coef": kl_coef}
             if learns:  # A policy that stands still says nothing about the weight.
                 state = replace(state, kl_coef=kl.adapted(kl_coef, state.kl, len(batch), algorithm))
-        trained = list(map(Trajectory.with_old_logprobs, batch, by_policy.outputs))
-        return self._finish(state, StepResult(metrics, records, trained))
+        trained = list(map(Sample.with_old_logprobs, batch, by_policy.outputs))
+        shown = await inspected(trained, config)
+        return self._finish(state, StepResult(metrics, records, trained, shown))
 
-    async def _with_scores_and_values(self, sampled: Sequence[Trajectory]) -> list[Trajectory]:
+    async def _with_scores_and_values(self, sampled: Sequence[Sample]) -> list[Sample]:
         """The critic needs no scores, so it works while the last ones come in."""
         wanted = [each for each in sampled if not (each.tied or each.dropped)]
         if not (self.critic and wanted):
@@ -115,7 +116,7 @@ class PPO:
         found = by_key(wanted, values)
         return [each.with_values(found[each.key]) if each.key in found else each for each in scored]
 
-    def _count_left_out(self, step: int, scored: Sequence[Trajectory]) -> _State:
+    def _count_left_out(self, step: int, scored: Sequence[Sample]) -> _State:
         """Warns of a step that has little to train on, and raises if that goes on."""
         config, warn = self.config, self.journal.warn
         for role, reason in failing(scored).items():

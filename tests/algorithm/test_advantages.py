@@ -7,12 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.algorithm.advantages import estimate, with_advantages
-from orchestrator.algorithm.returns import discounted, whitened
+from orchestrator.algorithm.advantages import estimate
+from orchestrator.algorithm.moments import pooled
+from orchestrator.algorithm.returns import discounted
 from orchestrator.algorithm.rewards import Rewards
 from orchestrator.config.algorithm import AlgorithmConfig
-from orchestrator.stages.metrics import explained_variance, of_samples
-from tests.trajectories import trajectory
+from orchestrator.config.schema import TrainConfig
+from orchestrator.stages.metrics import of_actions, of_samples, tally
+from tests.trajectories import sample, trajectory, with_advantages
 
 
 def floats(*numbers):
@@ -72,8 +74,8 @@ def test_rloo_subtracts_the_mean_of_the_other_samples():
 
 def test_reinforce_whitens_the_reward_to_come_over_the_whole_step():
     # The returns are 1, 4 and -1, 0: mean 1, variance 3.5.
-    batch = [earning(-1, 4, group=0), earning(-1, 0, group=1)]
-    found = estimate(batch, AlgorithmConfig(advantage="reinforce++", gamma=0.5))
+    batch = [penalised(4, 1, 0, group=0), penalised(0, 1, 0, group=1)]
+    found = advantages(batch, 1, advantage="reinforce++", gamma=0.5)
     unit = 1 / math.sqrt(3.5)
     assert_close(found, [[0, 3 * unit], [-2 * unit, -unit]])
 
@@ -82,9 +84,8 @@ def test_reinforce_whitens_the_reward_to_come_over_the_whole_step():
 @pytest.mark.parametrize("count", [1, 8])
 @pytest.mark.parametrize("reward", [0.1, 12345.678])
 def test_equal_rewards_and_a_lone_sample_give_no_advantage(advantage, count, reward):
-    batch = [earning(reward) for _ in range(count)]
-    found = estimate(batch, AlgorithmConfig(advantage=advantage))
-    assert_close(found, [[0]] * count)
+    batch = [penalised(reward, 0) for _ in range(count)]
+    assert_close(advantages(batch, 0, advantage=advantage), [[0]] * count)
 
 
 def penalised(reward, *log_ratios, group=0):
@@ -161,7 +162,8 @@ def test_the_critics_lambda_moves_its_targets_and_not_the_advantages(critic_lam,
 
 def test_whitening_is_over_all_tokens_and_not_each_response():
     unit = 1 / math.sqrt(5)
-    assert_close(whitened([floats(1), floats(3, 5, 7)]), [[-3 * unit], [-unit, unit, 3 * unit]])
+    batch = [trajectory(1, reward=8, values=[7]), trajectory(3, reward=8, values=[5, 3, 1])]
+    assert_close(advantages(batch, 0, lam=1.0), [[-3 * unit], [-unit, unit, 3 * unit]])
 
 
 @given(
@@ -185,13 +187,14 @@ def test_a_critic_gets_no_credit_for_agreeing_with_itself_over_a_long_response(g
         earning(*[0] * 255, reward, values=[guess] * 256)
         for reward, guess in zip((0, 1, 0, 1), guesses, strict=True)
     ]
-    (found,) = explained_variance(batch, gamma=1).values()
+    figures = pooled(tally([(each, each.logprobs)], 1, TrainConfig()) for each in batch)
+    found = of_actions([], figures)["critic/explained_variance"]
     assert found == pytest.approx(expected, abs=1e-5)
 
 
 def test_prompts_count_as_tied_when_their_own_samples_have_one_reward():
     rewards = {0: [1.0, 1.0], 1: [1.0, 0.0], 2: [5.0, 5.0], 3: [0.5, 0.25]}
     counts = {"policy": {"noncanonical": 0}}
-    batch = [trajectory(group=p, reward=r, counts=counts) for p in rewards for r in rewards[p]]
+    batch = [sample(group=p, reward=r, counts=counts) for p in rewards for r in rewards[p]]
     found = of_samples(batch, Rewards([], [], [], {}), AlgorithmConfig(advantage="grpo"))
     assert found["response/tied"] == 0.5

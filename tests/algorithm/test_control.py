@@ -9,7 +9,7 @@ from orchestrator.algorithm.minibatches import of_step, split
 from orchestrator.algorithm.schedule import lr_scale
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.schema import TrainConfig
-from tests.trajectories import trajectory
+from tests.trajectories import sample, trajectory
 
 
 def test_each_action_pays_for_its_log_ratio_and_the_last_earns_the_reward():
@@ -73,7 +73,7 @@ def test_the_constant_average_divides_by_the_limit_whatever_the_lengths():
     algorithm = AlgorithmConfig(loss_average="constant")
     config = TrainConfig(algorithm=algorithm, rollout=RolloutConfig(max_new_tokens=20))
     for lengths in ([1, 9], [20, 20]):
-        assert of_step(list(map(trajectory, lengths)), config, 1) == [{0: 1 / 40, 1: 1 / 40}]
+        assert of_step(list(map(sample, lengths)), config, 1) == [{0: 1 / 40, 1: 1 / 40}]
 
 
 @pytest.mark.parametrize("average", ["token", "sequence"])

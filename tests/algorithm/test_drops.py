@@ -6,7 +6,7 @@ from actors.errors import RunError
 from actors.types.score import Score
 from actors.types.trajectory import Dropped
 from orchestrator.algorithm.drops import count_drops
-from tests.trajectories import trajectory
+from tests import trajectories
 
 SCORED, FAILED, NOT_ASKED = Score(1.0), Score(None, "It timed out."), Score(None)
 
@@ -14,7 +14,8 @@ SCORED, FAILED, NOT_ASKED = Score(1.0), Score(None, "It timed out."), Score(None
 def sample(step, judge=SCORED, overflows=False):
     dropped = [Dropped("critic", "too long")] if overflows else []
     dropped += [Dropped("rewards.judge", judge.error)] if judge.error else []
-    return trajectory(step=step, scores={"rule": SCORED, "judge": judge}, dropped=tuple(dropped))
+    scores = {"rule": SCORED, "judge": judge}
+    return trajectories.sample(step=step, scores=scores, dropped=tuple(dropped))
 
 
 def counted(*judged, steps=100):
@@ -55,7 +56,7 @@ def test_roles_that_drop_everything_between_them_end_the_run():
 
 
 def test_a_failure_that_a_number_stands_in_for_is_no_drop():
-    batch = [trajectory(scores={"judge": FAILED})] * 2
+    batch = [trajectories.sample(scores={"judge": FAILED})] * 2
     assert count_drops({"*": 4, "rewards.judge": 4}, batch, 100) == {"*": 0, "rewards.judge": 0}
 
 

@@ -7,9 +7,8 @@ import torch
 
 from actors.training import losses
 from actors.training.policy_losses import cispo, gspo, ppo
-from orchestrator.algorithm.advantages import with_advantages
 from orchestrator.config.algorithm import AlgorithmConfig
-from tests.trajectories import response, trajectory
+from tests.trajectories import response, trajectory, with_advantages
 
 
 def worked(module, ratios, advantages, **settings):

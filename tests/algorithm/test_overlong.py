@@ -4,12 +4,11 @@ import pytest
 
 from actors.config import RolloutConfig
 from actors.rewards import RewarderConfig, Score
-from orchestrator.algorithm.advantages import with_advantages
 from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.config.algorithm import AlgorithmConfig, OverlongPenalty
 from orchestrator.config.schema import TrainConfig
 from orchestrator.stages.metrics import of_samples
-from tests.trajectories import trajectory
+from tests.trajectories import sample, with_advantages
 
 CONFIG = TrainConfig(
     rewards={"r": RewarderConfig(kind="rule", on_error="drop")},
@@ -22,11 +21,15 @@ CONFIG = TrainConfig(
 
 def scored(length, score, **fields):
     scores = {"r": Score(error="failed") if score is None else Score(score)}
-    return trajectory(length, scores=scores, counts={"policy": {"noncanonical": 0}}, **fields)
+    return sample(length, scores=scores, counts={"policy": {"noncanonical": 0}}, **fields)
+
+
+def estimated(batch, kl_coef):
+    return with_advantages([each.rewarded().get() for each in batch], kl_coef, CONFIG.algorithm)
 
 
 def advantages(batch):
-    return [each.advantages[0] for each in with_advantages(batch, 0, CONFIG.algorithm)]
+    return [each.advantages[0] for each in estimated(batch, 0)]
 
 
 def test_it_rises_in_a_line_over_the_buffer():
@@ -39,7 +42,7 @@ def test_it_rises_in_a_line_over_the_buffer():
 
 def test_it_lands_on_the_last_action_beside_the_kl_penalty():
     batch, _ = RewardMix.of(CONFIG).reward([scored(8, 1, reference=[-1] * 8)])
-    (found,) = with_advantages(batch, 0.125, CONFIG.algorithm)
+    (found,) = estimated(batch, 0.125)
     assert found.token_rewards.tolist() == [-0.125] * 7 + [1 - 0.25 - 0.125]
 
 

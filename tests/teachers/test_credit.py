@@ -9,14 +9,14 @@ from actors.bridge import ReferenceCodec, Row, Spans
 from actors.config import TextConfig
 from actors.teachers.config import TeacherConfig
 from actors.types.trajectory import ReferenceLogprobs
-from orchestrator.algorithm.advantages import with_advantages
-from orchestrator.algorithm.teachers import Ratio, credit, distances, with_credit
+from orchestrator.algorithm.moments import pooled
+from orchestrator.algorithm.teachers import Ratio, baselines, distances, with_credit
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.stages.estimates import Outcome, estimates
 from tests.bridge.episodes import chain, play
 from tests.tiny import tiny_model
 from tests.training.roles import policy_codec
-from tests.trajectories import trajectory
+from tests.trajectories import trajectory, with_advantages
 
 
 def floats(*numbers):
@@ -30,6 +30,17 @@ def foreign(action_ends, token_ends, *logprobs):
 
 def shared(*logprobs):
     return ReferenceLogprobs(floats(*logprobs), Spans.identity(len(logprobs)), {})
+
+
+def credit(found, logprobs, discount):
+    """Each sample is a chunk of its own."""
+    teachers = {"it": TeacherConfig(discount=discount)}
+    chunks = [
+        [trajectory(len(own), logprobs=own, advantages=0 * own, teachers={"it": each})]
+        for each, own in zip(found, logprobs, strict=True)
+    ]
+    step = pooled(baselines(chunk, teachers) for chunk in chunks)
+    return [with_credit(chunk, teachers, step)[0].credit for chunk in chunks]
 
 
 def test_with_one_vocabulary_each_token_gets_minus_its_own_log_ratio():
@@ -60,8 +71,8 @@ def test_teachers_add_by_weight_to_the_estimators_advantages_with_the_trainers_l
     taught = replace(taught, teachers={"a": shared(-2, -2), "b": shared(-1, -6)})
     teachers = {"a": TeacherConfig(weight=2), "b": TeacherConfig(weight=0.5)}
     batch = [taught, trajectory(1, advantages=[3])]
-    assert [each.advantages.tolist() for each in with_credit(batch, teachers)] == [[8, 18], [3]]
-    found = distances(batch, teachers)
+    assert [t.advantages.tolist() for t in with_credit(batch, teachers, {})] == [[8, 18], [3]]
+    found = {name: each.mean for name, each in distances(batch, teachers).items()}
     assert (found["teacher/a/kl"], found["teacher/b/kl"]) == (0.5, 2)
     assert found["teacher_kl"] == pytest.approx(0.8)
 

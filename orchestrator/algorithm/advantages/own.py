@@ -1,4 +1,4 @@
-"""An estimator from the user's file. It sees the whole step, in the driver."""
+"""An estimator from the user's file. It sees the whole step, on the policy's first worker."""
 
 import functools
 from collections.abc import Mapping, Sequence

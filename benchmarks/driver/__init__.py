@@ -1,0 +1,1 @@
+"""What a step costs the driver: the real step on real Ray, over roles that answer at once."""

@@ -1,0 +1,45 @@
+"""What the clients of the policy and the critic have in common. They send references only."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from actors.types.batches import Update, Weighted
+from actors.types.held import Held, hold
+from actors.types.sample import Sample
+from actors.types.trajectory import Trajectory
+from actors.types.transcript import Floats, Transcript
+from orchestrator.algorithm.minibatches import Minibatch, as_means
+from orchestrator.clients.trainer import Trained, TrainerClient
+from orchestrator.plan.shares import divide
+
+if TYPE_CHECKING:
+    from actors.training.trainer import Trainer
+
+R = TypeVar("R", bound="Trainer")
+T = TypeVar("T")
+
+
+class SampleTrainerClient(TrainerClient[R, Sample]):
+    def _shares(self, examples: Sequence[Sample]) -> list[list[int]]:
+        prompts = [each.row.name for each in examples]
+        return divide([each.tokens for each in examples], self.group.size, prompts=prompts)
+
+    async def _read(
+        self, method: Callable[[R, list[Transcript]], list[T]], batch: Sequence[Sample]
+    ) -> list[T]:
+        transcripts = [each.transcript for each in batch]
+        return await self._map(lambda role, own: method(role, role.read(own)), batch, transcripts)
+
+    async def _update(
+        self,
+        method: Callable[[R, list[Weighted[Trajectory]]], Update[Floats]],
+        batch: Sequence[Sample],
+        minibatches: Sequence[Minibatch],
+    ) -> Trained[Held[Floats]]:
+        def update(role: R, own: list[Weighted[Held[Trajectory]]]) -> Update[Held[Floats]]:
+            examples = role.read([each.example for each in own])
+            done = method(role, list(map(Weighted, examples, (each.weight for each in own))))
+            return Update(done.sums, done.grad_norm, hold(done.outputs))
+
+        trained = await self._train(update, batch, [each.trajectory for each in batch], minibatches)
+        return Trained(as_means(trained.metrics, batch, minibatches), trained.outputs)

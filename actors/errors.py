@@ -24,3 +24,10 @@ class Damaged(InputError):
 
 class RunError(ParleyError):
     """Something failed while running. Exit status 1."""
+
+
+class DataLost(RunError):
+    """A held value is gone. No weights are harmed, and the samples can be made anew."""
+
+    def __init__(self, message: str = "a node died that held samples") -> None:
+        super().__init__(message)

@@ -3,64 +3,14 @@
 import argparse
 import re
 import tempfile
-import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from actors.bridge import Row, Spans, Transcript
-from actors.rewards import RewarderConfig, Score
-from actors.types.batches import Weighted
-from actors.types.trajectory import ReferenceLogprobs, Values
 from benchmarks.watch import resident
-from orchestrator.algorithm import kl, minibatches
-from orchestrator.algorithm.advantages import with_advantages
-from orchestrator.algorithm.drops import count_drops
-from orchestrator.algorithm.rewards import RewardMix
-from orchestrator.config.algorithm import AlgorithmConfig
-from orchestrator.plan.shares import divide
-from orchestrator.stages import metrics
-from orchestrator.stages.sampler_check import logprob_gap
 from tests.runs import Run, tiny_settings
-from tests.trajectories import trajectory
-
-
-def driver(_: Path, count: int = 4096, length: int = 2048) -> None:
-    """All that the driver computes in a step, on made-up answers from the roles."""
-    random, config, ids = np.random.default_rng(0), AlgorithmConfig(), np.zeros(length, np.int32)
-    logprobs, anchors, estimates = (
-        list(-random.random((count, length), np.float32)) for _ in "abc"
-    )
-    transcripts = [Transcript(Row("p"), b"r" * length, action_ids=ids) for _ in range(count)]
-    counts = {"policy": {"noncanonical": 0}}
-    samples = [
-        trajectory(each, group=n, logprobs=logprobs[n], counts=counts)
-        for n, each in enumerate(transcripts)
-    ]
-    reference = [ReferenceLogprobs(each, Spans.identity(length), {}) for each in anchors]
-    values = [Values(each, {}) for each in estimates]
-    scores = [{"rule": Score(each)} for each in random.random(count).tolist()]
-
-    began = time.perf_counter()
-    batch = [
-        replace(each, scores=scores[n]).with_reference(reference[n]).with_values(values[n])
-        for n, each in enumerate(samples)
-    ]
-    batch, rewards = RewardMix({"rule": RewarderConfig(kind="rule")}).reward(batch)
-    metrics.of_samples(batch, rewards, config)
-    count_drops({}, batch, steps=100)
-    batch = with_advantages(batch, 0.02, config)
-    for minibatch in minibatches.split([len(each.logprobs) for each in batch], config, random):
-        for _role in ("policy", "critic"):
-            weighted = [Weighted(batch[index], weight) for index, weight in minibatch.items()]
-            divide([each.example.tokens for each in weighted], 8)
-    logprob_gap(batch, logprobs)
-    metrics.explained_variance(batch, config.gamma)
-    kl.mean_kl(batch, logprobs)
-    print(f"driver: {time.perf_counter() - began:.2f} s for {count} sequences of {length} tokens")
 
 
 def batch(folder: Path) -> None:
@@ -110,7 +60,7 @@ def run_length(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"driver": driver, "batch": batch, "run-length": run_length}
+    parts = {"batch": batch, "run-length": run_length}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     with tempfile.TemporaryDirectory() as scratch:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from actors.bridge import Floats, Tokens, Vocabulary
 from actors.config import TrainerConfig
-from actors.errors import InputError, RunError
+from actors.errors import DataLost, InputError, RunError
 from actors.models.features import Standardizer, sample_sequences
 from actors.models.placement import resolve_dtype
 from actors.models.ragged import Outputs
@@ -25,7 +25,9 @@ from actors.training.micro_batch import MicroBatch
 from actors.training.shards import MOMENTS, STANDARDIZER, WEIGHTS, Part, Slice
 from actors.training.ulysses import Ulysses
 from actors.types.batches import Update
+from actors.types.held import Held
 
+T = TypeVar("T")
 Loss = Callable[[list[int], Any], Mapping[str, Tensor]]
 """From a micro-batch's example indices and the model's output to weighted sums, by name.
 The one named "loss" is minimised."""
@@ -76,6 +78,17 @@ class Trainer:
         names = ("fp32", "bf16", "fp16")
         return next(n for n in names if resolve_dtype(n) == resolve_dtype(self.config.dtype))
 
+    def read(self, share: Sequence[Held[T]]) -> list[T]:
+        """If one rank's share is lost, all raise, since the others would wait for it."""
+        try:
+            found = [each.get() for each in share]
+        except DataLost:
+            self.engine.most(1)
+            raise
+        if self.engine.most(0):
+            raise DataLost
+        return found
+
     def infer(self, sequences: Sequence[Tokens], will_train: bool = False) -> list[Floats]:
         """The model's output at each sequence's reads.
 
@@ -96,7 +109,7 @@ class Trainer:
 
     def optimize(
         self, examples: Sequence[Sequence[Tokens]], loss: Loss, lr_scale: float, **options: Any
-    ) -> Update:
+    ) -> Update[Floats]:
         """One optimizer step, by gradient accumulation. An example is not split over passes.
 
         The loss gets each example's outputs together, in turn order.

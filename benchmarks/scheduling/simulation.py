@@ -63,7 +63,7 @@ async def started(
     (path := folder / "prompts.txt").write_text("".join(f"{n}\n" for n in range(1000)))
     prompts, count = load_prompts(str(path)), PROMPTS_AN_ENGINE * engines
     settings = {
-        "run": {"dir": str(folder / "run"), "steps": steps},
+        "run": {"dir": str(folder / "run"), "steps": steps, "inspected_samples": 0},
         "data": {"train": str(path), "prompts_per_step": count, "samples_per_prompt": SAMPLES},
         "policy": {"model": "none", **placed("policy")},
         "rollout": {"workers": engines, **placed("rollout")},

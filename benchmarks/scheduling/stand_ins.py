@@ -15,6 +15,7 @@ from actors.config import WorkersConfig
 from actors.rewards.streaming import POLL_SECONDS, Batch, Exchange
 from actors.roles.rollout import LONGEST_CALL, SHORTEST_CALL
 from actors.types.batches import Update, Weighted
+from actors.types.held import read
 from actors.types.score import Score
 from actors.types.spans import Spans
 from actors.types.trajectory import Key, ReferenceLogprobs, Request, Trajectory, Values
@@ -95,7 +96,7 @@ class StandIn:
     def __init__(self, name: str, wakes: list[str], workload: Workload) -> None:
         self.seconds = 0.0
         """That the last call takes."""
-        self.sender = self
+        self.sender, self.read = self, read
         self._name = name
         self._wakes = wakes
         self._scoring: dict[Key, float] = {}
@@ -148,7 +149,7 @@ class StandIn:
         self.seconds = FORWARD
         return [Values(_TWO, {})] * len(transcripts)
 
-    def update(self, batch: Sequence[Weighted[Trajectory]], *_: object) -> Update:
+    def update(self, batch: Sequence[Weighted[Trajectory]], *_: object) -> Update[Floats]:
         self.seconds = UPDATE
         return Update({}, 1.0, [_TWO] * len(batch))
 

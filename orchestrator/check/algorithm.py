@@ -9,7 +9,7 @@ from actors.errors import InputError, RunError
 from actors.rewards.rules import source
 from actors.types.batches import Weighted
 from actors.types.trajectory import Trajectory
-from orchestrator.algorithm.advantages import own, with_advantages
+from orchestrator.algorithm.advantages import Whitening, own, with_advantages
 from orchestrator.check.made_up import made_up_batch
 from orchestrator.check.preflight import Preflight
 from orchestrator.config.algorithm import AlgorithmConfig
@@ -69,7 +69,7 @@ def _try(
 def _try_estimator(batch: Sequence[Trajectory], algorithm: AlgorithmConfig) -> None:
     own.forget()
     try:
-        with_advantages(batch, algorithm.kl_coef, algorithm)
+        with_advantages(batch, algorithm.kl_coef, algorithm, Whitening())
     finally:
         own.forget()
 

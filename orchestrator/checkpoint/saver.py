@@ -6,7 +6,7 @@ from typing import Any
 
 from actors.errors import RunError
 from actors.storage import Location
-from orchestrator.checkpoint import mirror
+from orchestrator.checkpoint import in_flight, mirror
 from orchestrator.checkpoint.best import Best
 from orchestrator.checkpoint.store import Checkpoints
 from orchestrator.clients.trainer import TrainerClient
@@ -57,7 +57,8 @@ class Saver:
             Best.from_json(manifest["best"]).kept if manifest["best"] else [],
         )
         try:
-            files: dict[str, str] = {}
+            ranks = next(iter(self._trainers.values())).group
+            state, files = await in_flight.save(state, partial, ranks)
             for name, trainer in self._trainers.items():
                 while (written := await trainer.saved()) is None:
                     await asyncio.sleep(0.1)

@@ -14,6 +14,7 @@ from actors.checksums import file_checksum
 from actors.errors import Damaged, InputError
 from actors.storage import Location, Uri, objects
 from actors.training import slice_file
+from orchestrator.checkpoint import in_flight
 
 FORMAT = 2
 _MANIFEST, _STATE = "manifest.json", "state.json"
@@ -48,7 +49,8 @@ class Checkpoint:
 
     def _verify(self, name: str, blocks: bool) -> None:
         file, checksum = self.path / name, self.manifest["files"][name]
-        if self.manifest["format"] > 1 and name.endswith(".safetensors"):
+        of_trainer = name.endswith(".safetensors") and not name.startswith(f"{in_flight.FOLDER}/")
+        if self.manifest["format"] > 1 and of_trainer:
             slice_file.verify(file, checksum, blocks)
         elif file_checksum(file) != checksum:
             raise Damaged(f"{file} is damaged: its checksum does not match")

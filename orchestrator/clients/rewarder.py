@@ -11,7 +11,9 @@ from actors.rewards import Rewarder, RewarderConfig, Score, rewarder_class
 from actors.rewards.endpoint import EndpointConfig
 from actors.rewards.kinds.rule import RuleConfig, RuleRewarder
 from actors.rewards.streaming import StreamingRewarder
-from actors.types.trajectory import Key, Trajectory
+from actors.types.held import read
+from actors.types.sample import Sample
+from actors.types.trajectory import Key
 from orchestrator.clients.queue import Entry, RoleQueue, by_key
 from orchestrator.clients.silence import Silence
 from orchestrator.cluster.fleet import Fleet
@@ -20,7 +22,7 @@ from orchestrator.cluster.worker import Worker
 _RETURNED = Score(error="not begun")
 
 
-class RewarderClient(RoleQueue[Rewarder, Trajectory, Score]):
+class RewarderClient(RoleQueue[Rewarder, Sample, Score]):
     """A worker that streams gets samples while it has room, and returns any that others can do."""
 
     def __init__(
@@ -56,18 +58,18 @@ class RewarderClient(RoleQueue[Rewarder, Trajectory, Score]):
             self._silence.forget()
 
     async def _call(
-        self, replica: Worker[Rewarder], items: Sequence[Trajectory]
+        self, replica: Worker[Rewarder], items: Sequence[Sample]
     ) -> Mapping[Key, Score]:
         if self._streams:
             return await self._exchange(cast(Worker[StreamingRewarder], replica), items)
         transcripts = [each.transcript for each in items]
-        scores = await replica.call(lambda rewarder: rewarder.score(transcripts))
+        scores = await replica.call(lambda rewarder: rewarder.score(read(transcripts)))
         if len(scores) != len(items):
             raise RunError(f"{self._group.name} gave {len(scores)} scores for {len(items)} samples")
         return by_key(items, scores)
 
     async def _exchange(
-        self, replica: Worker[StreamingRewarder], items: Sequence[Trajectory]
+        self, replica: Worker[StreamingRewarder], items: Sequence[Sample]
     ) -> Mapping[Key, Score]:
         samples, epoch = {each.key: each.transcript for each in items}, self._epoch
         others_idle = self._intact and len(self._feeding) < len(self._replicas())
@@ -75,7 +77,10 @@ class RewarderClient(RoleQueue[Rewarder, Trajectory, Score]):
             self._silence.sent(samples)
         # It only waits, which in `run.in_process` must not take up the thread of the other roles.
         scores, full, returned = await replica.call(
-            lambda rewarder: rewarder.exchange(epoch, samples, others_idle), concurrent=True
+            lambda rewarder: rewarder.exchange(
+                epoch, {key: each.get() for key, each in samples.items()}, others_idle
+            ),
+            concurrent=True,
         )
         if self._silence:
             self._silence.answered(scores)

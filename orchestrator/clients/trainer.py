@@ -13,12 +13,9 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from actors.storage import Location
 from actors.training.export import Export, export_checkpoint
 from actors.types.batches import Update, Weighted
-from actors.types.trajectory import Trajectory
-from actors.types.transcript import Floats, Transcript
 from orchestrator.algorithm.minibatches import Minibatch
 from orchestrator.cluster.trainers import Rollback, TrainerGroup
 from orchestrator.cluster.worker import WorkerLost
-from orchestrator.plan.shares import divide
 
 if TYPE_CHECKING:
     from actors.training.trainer import Trainer
@@ -32,9 +29,9 @@ _WRITING = 3600.0  # Seconds
 
 
 @dataclass(frozen=True)
-class Trained:
+class Trained(Generic[T]):
     metrics: Mapping[str, float] = field(default_factory=dict)
-    outputs: Sequence[Floats] = ()
+    outputs: Sequence[T] = ()
     """For each example, from the first forward pass that saw it."""
 
     def named(self, prefix: str, **more: float) -> Self:
@@ -119,16 +116,17 @@ class TrainerClient(ABC, Generic[R, E]):
 
     async def _train(
         self,
-        update: Callable[[R, list[Weighted[E]]], Update],
+        update: Callable[[R, list[Weighted[A]]], Update[T]],
         examples: Sequence[E],
+        sent: Sequence[A],
         minibatches: Sequence[Minibatch],
-    ) -> Trained:
-        steps: list[list[Update]] = []
-        outputs: dict[int, Floats] = {}
+    ) -> Trained[T]:
+        steps: list[list[Update[T]]] = []
+        outputs: dict[int, T] = {}
         for minibatch in minibatches:
             indices = list(minibatch)
             shares = [[indices[i] for i in s] for s in self._shares([examples[i] for i in indices])]
-            batches = [[Weighted(examples[i], minibatch[i]) for i in share] for share in shares]
+            batches = [[Weighted(sent[i], minibatch[i]) for i in share] for share in shares]
             self.updates_begun += 1
             steps.append(await self.group.scatter(update, batches))
             self.updates += 1
@@ -139,18 +137,7 @@ class TrainerClient(ABC, Generic[R, E]):
         return Trained(_means(steps), [outputs[index] for index in sorted(outputs)])
 
 
-class TrajectoryTrainerClient(TrainerClient[R, Trajectory]):
-    def _shares(self, examples: Sequence[Trajectory]) -> list[list[int]]:
-        prompts = [each.transcript.row.name for each in examples]
-        return divide([each.tokens for each in examples], self.group.size, prompts=prompts)
-
-    async def _read(
-        self, method: Callable[[R, list[Transcript]], list[T]], batch: Sequence[Trajectory]
-    ) -> list[T]:
-        return await self._map(method, batch, [each.transcript for each in batch])
-
-
-def _means(steps: Sequence[Sequence[Update]]) -> dict[str, float]:
+def _means(steps: Sequence[Sequence[Update[Any]]]) -> dict[str, float]:
     """From each rank's account of each optimizer step, to means over the steps."""
     metrics: defaultdict[str, float] = defaultdict(float)
     for update in chain(*steps):

@@ -21,6 +21,7 @@ from orchestrator.config.job import job_id
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # A call's error is in both of its return values.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload this folder.
 }
 _QUIET: dict[str, Any] = {"log_to_driver": False, "configure_logging": False}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import ray
@@ -20,9 +20,8 @@ from actors.weight_sync.channel_info import SyncFailed
 from orchestrator.cluster.heap import release_memory, reuse_memory
 from orchestrator.cluster.host import Host
 from orchestrator.cluster.out_of_memory import is_out_of_memory
+from orchestrator.cluster.ray_store import Parcel, pack
 from orchestrator.cluster.worker import Process
-
-T = TypeVar("T")
 
 
 class Crash(Exception):
@@ -64,10 +63,11 @@ class Actor:
         if torch := sys.modules.get("torch"):
             torch._C.set_num_threads(threads)  # vLLM replaces the public function with a warning.
 
-    def serve(self, request: Callable[[Host[Any]], T]) -> T:
+    @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
+    def serve(self, request: Callable[[Host[Any]], object]) -> tuple[bytes, Parcel | None]:
         report_progress()
         try:
-            return request(self._host)
+            return pack(request(self._host))
         except (ParleyError, SyncFailed):
             raise
         except Exception as error:

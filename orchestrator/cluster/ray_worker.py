@@ -18,6 +18,7 @@ from actors.environ import GIVEN_GPUS
 from orchestrator.cluster.connect import worker_environment
 from orchestrator.cluster.host import Host
 from orchestrator.cluster.ray_actor import Actor, Crash
+from orchestrator.cluster.ray_store import unpack
 from orchestrator.cluster.worker import Worker
 
 R = TypeVar("R")
@@ -57,7 +58,8 @@ class RayWorker(Worker[R]):
     async def ask(
         self, request: Callable[[Host[R]], T], at_least: float = 0, concurrent: bool = False
     ) -> T:
-        answer: T = await self._answer(self._actor.serve.remote(request), at_least)
+        rest, parcel = self._actor.serve.remote(request)
+        answer: T = unpack(await self._answer(rest, at_least), parcel)
         return answer
 
     def kill(self) -> None:

@@ -12,11 +12,15 @@ class Briefing:
     """A teacher's `prompt_template`, which rewords the user's last message before the response."""
 
     def __init__(self, role: str, text: str) -> None:
-        self._role = role
+        self._role, self._text = role, text
         try:
             self._template = PromptTemplate(text)
         except InputError as error:
             raise self._error(error) from None
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        """It goes to the teacher's workers, and a compiled template does not pickle."""
+        return Briefing, (self._role, self._text)
 
     def prompt(self, prompt: Prompt, row: Row) -> Prompt:
         return self._reworded(prompt, self._last_of_user(prompt, row), row)

@@ -6,7 +6,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from actors.errors import Damaged, ParleyError, RunError
+from actors.errors import Damaged, DataLost, ParleyError, RunError
+from orchestrator.checkpoint import in_flight
 from orchestrator.checkpoint.best import Best
 from orchestrator.checkpoint.cursor import state_with_cursor
 from orchestrator.checkpoint.saver import Saver
@@ -127,6 +128,21 @@ class Recovery:
         story = f"{story}; back to step {journal.step}, with {lost} finished steps to redo"
         journal.event("recovery", first.role, story, began, lost)
 
+    async def resample(self, lost: DataLost) -> None:
+        """Unless the step had begun to change the weights, only its sampling is done again."""
+        began, stage = time.monotonic(), self._stage
+        loss = WorkerLost(stage.trainers[0].group.name, str(lost))
+        stage.abandon()
+        try:
+            await self._require_a_whole_step()
+        except RunError:
+            return await self.recover(loss)
+        self._losses.append(loss)
+        if len(self._losses) > self._fleet.max_retries:
+            raise stage.trainers[0].group.give_up(self._losses[0], len(self._losses))
+        stage.restore(self._journal.step, await stage.state() | {"in_flight": None})
+        return self._journal.event("recovery", None, f"{lost}; sampling anew", began)
+
     def _abandon(self) -> None:
         self.backups.abandon()
         self._stage.abandon()
@@ -137,13 +153,16 @@ class Recovery:
         backup = self.backups.latest
         return backup if backup and backup.step >= (self.saver.last_step or 0) else None
 
+    async def _require_a_whole_step(self) -> None:
+        if self._updates is None:
+            raise RunError("the trainers were going back to an earlier step")
+        pairs = zip(self._stage.trainers, self._updates, strict=True)
+        if not all([await trainer.stands_at(updates) for trainer, updates in pairs]):
+            raise RunError(f"step {self._journal.step + 1} had begun to change the weights")
+
     async def _return_to_a_whole_step(self) -> None:
         try:
-            if self._updates is None:
-                raise RunError("the trainers were going back to an earlier step")
-            pairs = zip(self._stage.trainers, self._updates, strict=True)
-            if not all([await trainer.stands_at(updates) for trainer, updates in pairs]):
-                raise RunError(f"step {self._journal.step + 1} had begun to change the weights")
+            await self._require_a_whole_step()
         except RunError:
             if not (backup := self._backup) or backup.step == self.saver.last_step:
                 raise
@@ -222,14 +241,16 @@ class Recovery:
             for trainer in self._stage.trainers
         )
         step = checkpoint.step if checkpoint else 0
-        self._stage.restore(
-            step, state_with_cursor(checkpoint, self._journal.folder) if checkpoint else {}
-        )
+        self._stage.restore(step, await self._stage_state(checkpoint) if checkpoint else {})
         self._updates = [trainer.updates for trainer in self._stage.trainers]
         self.saver.last_step, self._last_begun = step or None, step
         self.best = _best_of(checkpoint)
         self._checkpoints.set_aside_after(step)
         self._journal.rewind(self.saver.last_step)
+
+    async def _stage_state(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
+        state, ranks = state_with_cursor(checkpoint, self._journal.folder), self._stage.trainers[0]
+        return await in_flight.load(state, checkpoint.path, checkpoint.step, ranks.group)
 
 
 def _best_of(checkpoint: Checkpoint | None) -> Best | None:

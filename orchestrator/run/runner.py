@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 
-from actors.errors import InputError
+from actors.errors import DataLost, InputError
 from orchestrator.checkpoint import mirror
 from orchestrator.checkpoint.best import Best
 from orchestrator.checkpoint.export import describe_export
@@ -54,6 +54,8 @@ class Runner:
                 try:
                     await self._proceed()
                     break
+                except DataLost as lost:
+                    await self._recovery.resample(lost)
                 except Rollback as rollback:
                     if self._stopping:  # There is no time to redo steps, so save what can be.
                         await self._recovery.rescue()
@@ -110,7 +112,7 @@ class Runner:
             # A checkpoint cannot commit before the next await, so it never gets ahead of the logs.
             seconds = time.perf_counter() - began
             self._remote.metrics = {**result.metrics, **timeline.drain(), "time/step": seconds}
-            self._journal.stepped(step, self._remote.metrics, result.samples, result.trained)
+            self._journal.stepped(step, self._remote.metrics, result.samples, result.inspected)
         await self._recovery.saver.settle(wait=fragile)
 
     async def _unless_overdue(self, step: int) -> StepResult | None:

@@ -13,9 +13,10 @@ from actors.rewards import RewarderConfig
 from actors.types.trajectory import Sampling, Trajectory
 from actors.types.transcript import Row
 from orchestrator.algorithm import seeds, teachers
-from orchestrator.algorithm.kl import mean_kl
+from orchestrator.algorithm.kl import log_ratio_sums
 from orchestrator.algorithm.rewards import RewardMix, Rewards
 from orchestrator.checkpoint.best import Evaluation
+from orchestrator.cluster.tasks import together
 from orchestrator.config.schema import TrainConfig
 from orchestrator.data import Examples
 from orchestrator.rollout.pipeline import Pipeline, joined
@@ -51,7 +52,9 @@ async def evaluate(pipeline: Pipeline, held_out: Examples[Row], config: TrainCon
     pending = [pipeline.start([replace(r, sampling=sampling) for r in group]) for group in groups]
     scored = await joined(group.scored for group in pending)
     scored, rewards = RewardMix.of(config).without_statistics().reward(scored)
-    return evaluation(scored, rewards, held_out, config)
+    # Every response is written to the run's folder, so these do come to the driver.
+    batch = await together(each.rewarded().fetch() for each in scored)
+    return evaluation(batch, rewards, held_out, config)
 
 
 def evaluation(
@@ -74,7 +77,7 @@ def evaluation(
     kept = [each for each in batch if not each.dropped]
     metrics = estimates(groups, group_by) | {"eval/dropped": len(batch) - len(kept)}
     if config.algorithm.kl_coef and kept:
-        metrics[f"eval/{name}"] = mean_kl(kept, [each.logprobs for each in kept])
+        metrics[f"eval/{name}"] = log_ratio_sums(kept, [each.logprobs for each in kept]).mean
     metrics |= {f"eval/{key}": count for key, count in teachers.samples_taught(kept).items()}
     totals = [total for total in rewards.total if total is not None]
     return Evaluation(

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from actors.errors import RunError
+from actors.types.sample import Sample
 from actors.types.trajectory import Key, Request, Trajectory
 from actors.types.transcript import Floats
+from orchestrator.algorithm.moments import Moments
 from orchestrator.algorithm.staleness import ages, in_lockstep
 from orchestrator.clients.policy import PolicyClient
 from orchestrator.config.schema import TrainConfig
@@ -28,13 +30,6 @@ def logprob_gap(samples: Sequence[Trajectory], trainer: Sequence[Floats]) -> flo
     """The mean absolute difference between the sampler's log-probs and the trainer's."""
     sampler = np.concatenate([sample.logprobs for sample in samples])
     return float(np.abs(sampler - np.concatenate(trainer)).mean())
-
-
-def _gap_at(version: int, samples: Sequence[Trajectory], trainer: Sequence[Floats]) -> float:
-    """Of the actions that these weights sampled. Infinite if there are none."""
-    gaps = np.concatenate([sample.logprobs for sample in samples]) - np.concatenate(trainer)
-    gaps = gaps[np.concatenate([sample.versions for sample in samples]) == version]
-    return float(np.abs(gaps).mean()) if len(gaps) else math.inf
 
 
 def tolerated_gap(config: TrainConfig) -> float:
@@ -66,16 +61,18 @@ class SamplerCheck:
         self._probe_every = 1 if in_lockstep(config.algorithm) else _PROBE_EVERY
 
     async def verify(
-        self, step: int, samples: Sequence[Trajectory], trainer: Sequence[Floats]
-    ) -> float:
-        """Call it after the step's update, with the log-probs before that. Returns the gap."""
-        gap = logprob_gap(samples, trainer)
+        self, step: int, samples: Sequence[Sample], gaps: Moments, fresh: Moments
+    ) -> None:
+        """Call it after the step's update, with the gaps before that: those of all actions, and of
+        the `fresh` ones, which the weights that it began with had sampled.
+        """
+        gap = gaps.mean
         if not math.isfinite(gap):
             raise RunError(f"rollout: {_found(gap)}. Check rollout.engine_args and policy.dtype.")
         if gap > self._limit and not self._known_wrong:
             if not any(ages(samples, step)):
                 await self._judge(samples, gap)
-            elif step >= self._next_probe and _gap_at(step - 1, samples, trainer) > self._limit:
+            elif step >= self._next_probe and (not fresh.count or fresh.mean > self._limit):
                 # Training has moved the policy since, so only new samples can tell.
                 self._next_probe = step + self._probe_every
                 await self._judge(*await self._fresh_samples(samples, version=step))
@@ -88,13 +85,12 @@ class SamplerCheck:
                 f"{_found(gap)}, above {limit:g}. {cause} can do that, and it makes the gradient "
                 f"noisy. Try {remedy}, or raise algorithm.max_logprob_gap.",
             )
-        return gap
 
     @property
     def _limit(self) -> float:
         return max(self._tolerated, ROUNDING_MARGIN * self._noise)
 
-    async def _judge(self, samples: Sequence[Trajectory], gap: float) -> None:
+    async def _judge(self, samples: Sequence[Sample], gap: float) -> None:
         if gap > self._limit and not (self._stated_limit and await self._policy.is_fp32()):
             noise = await self._policy.rounding_noise(_spread(samples, _NOISE_SAMPLES))
             self._noise = float(np.concatenate(noise).mean())
@@ -113,21 +109,22 @@ class SamplerCheck:
         self._warn("logprob gap", message)
 
     async def _fresh_samples(
-        self, stale: Sequence[Trajectory], version: int
-    ) -> tuple[list[Trajectory], float]:
+        self, stale: Sequence[Sample], version: int
+    ) -> tuple[list[Sample], float]:
         """A few short samples from the current weights, and their gap. They are not trained on."""
         await self._buffer.update_weights(version)
         samples = await self._buffer.pipeline.rollout.submit(
             [
-                Request(Key(0, group, seed), each.transcript.row, seed, _PROBE_TOKENS)
+                Request(Key(0, group, seed), each.row, seed, _PROBE_TOKENS)
                 for group, each in enumerate(_spread(stale, _PROBE_PROMPTS))
                 for seed in _PROBE_SEEDS
             ]
         )
-        return samples, logprob_gap(samples, await self._policy.logprobs(samples))
+        trainer = [await each.fetch() for each in await self._policy.logprobs(samples)]
+        return samples, logprob_gap([await each.sampled.fetch() for each in samples], trainer)
 
 
-def _spread(samples: Sequence[Trajectory], count: int) -> list[Trajectory]:
+def _spread(samples: Sequence[Sample], count: int) -> list[Sample]:
     """Evenly over the batch. Those of a small one are repeated."""
     return [samples[index * len(samples) // count] for index in range(count)]
 

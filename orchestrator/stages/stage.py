@@ -4,17 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from actors.types.trajectory import Trajectory
+from actors.types.sample import Sample
 from orchestrator.checkpoint.best import Evaluation
 from orchestrator.clients.trainer import TrainerClient
+from orchestrator.telemetry.inspection.record import Inspected
 
 
 @dataclass(frozen=True)
 class StepResult:
     metrics: Mapping[str, float]
     samples: Sequence[Mapping[str, Any]] = ()
-    trained: Sequence[Trajectory] = ()
+    trained: Sequence[Sample] = ()
     """With their advantages, and the trainer's log-probs as `old_logprobs`."""
+    inspected: Sequence[Inspected] = ()
 
 
 class Stage(Protocol):
@@ -36,7 +38,10 @@ class Stage(Protocol):
     async def evaluate(self, step: int) -> Evaluation: ...
 
     async def state(self) -> dict[str, Any]:
-        """Everything apart from the trainers that the next step depends on, as JSON."""
+        """Everything apart from the trainers that the next step depends on.
+
+        It is JSON, but for any samples `in_flight`.
+        """
 
     def abandon(self) -> None:
         """Drop all work under way."""

@@ -8,14 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
-from actors.types.trajectory import Trajectory
 from orchestrator.config.loader import dump, plain
-from orchestrator.config.schema import JobConfig, TrainConfig
+from orchestrator.config.schema import JobConfig
 from orchestrator.telemetry import eval_figures, terminal
 from orchestrator.telemetry.folder import EVAL_SAMPLES, RunFolder
 from orchestrator.telemetry.health import Health
 from orchestrator.telemetry.inspection import store
-from orchestrator.telemetry.inspection.record import inspected
+from orchestrator.telemetry.inspection.record import Inspected
 from orchestrator.telemetry.loggers import Loggers
 from orchestrator.telemetry.timeline import Timeline
 
@@ -109,12 +108,11 @@ class Journal:
         step: int,
         metrics: Mapping[str, float],
         samples: Sequence[Mapping[str, Any]],
-        trained: Sequence[Trajectory] = (),
+        inspected: Sequence[Inspected] = (),
     ) -> None:
         self.step = step
         self.folder.append("samples.jsonl", ({"step": step, **sample} for sample in samples))
-        if isinstance(self._config, TrainConfig):
-            store.keep(self.folder, step, inspected(trained, self._config))
+        store.keep(self.folder, step, inspected)
         record = self._record("metrics.jsonl", step, metrics)
         self._bar.advance(step, record)
         self._show_evaluation()

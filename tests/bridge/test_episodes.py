@@ -27,9 +27,9 @@ from actors.types.context import Context
 from actors.types.episode import Ask
 from actors.types.trajectory import Key, Trajectory
 from orchestrator.check.crossing import show_episode
+from orchestrator.checkpoint import trajectories
 from orchestrator.config.loader import load as load_config
 from orchestrator.config.schema import TrainConfig
-from orchestrator.rollout import stored
 from tests.bridge import vocabularies as v
 from tests.bridge.episodes import Move, as_sampled, chain, play, read
 from tests.bridge.test_guarantees import actions_of, control_ids, samples, texts
@@ -264,16 +264,16 @@ def test_a_template_that_cannot_write_an_episode_is_refused_early(loop, complain
             codec.check_episode(tools)
 
 
-def stored_json(transcript):
+def stored(transcript):
     arrays = np.zeros(1, np.float32), np.zeros(1, np.int32)
-    return json.dumps(stored.to_json(Trajectory(Key(1, 0, 0), transcript, *arrays, {"policy": {}})))
+    return trajectories.encode([Trajectory(Key(1, 0, 0), transcript, *arrays, {"policy": {}})])
 
 
 @given(trees)
 def test_a_stored_episode_comes_back_the_same(tree):
     moves = moves_of("gpt2", tree)
     episode, shown = play(policy("gpt2", stop=("e",)), moves)
-    back = stored.from_json(Key(1, 0, 0), json.loads(stored_json(episode))).transcript
+    back = trajectories.decode(stored(episode))[0].transcript
     assert read(policy("gpt2").sequences(back)) == as_sampled(moves, shown)
     for view in ("observed", "action_bytes", "finish", "message"):
         assert [getattr(t, view) for t in back.turns] == [getattr(t, view) for t in episode.turns]
@@ -284,15 +284,14 @@ def test_an_episode_of_the_rows_prompt_and_one_turn_is_a_single_response():
     codec, row, actions = policy("smollm"), Row("Say"), said("smollm", "it is")
     single = codec.transcript(row, codec.encode_prompt("Say", 99).ids, actions)
     episode, _ = play(codec, chain(("Say", actions)), row=row)
-    assert stored_json(episode) == stored_json(single)
-    assert not {"cue", "earlier"} & json.loads(stored_json(single)).keys()
+    assert stored(episode) == stored(single)
     assert single.action_bytes == [b"it", b" is", b""]
 
 
 def test_what_is_stored_and_sent_grows_in_step_with_the_turns():
     few, many = game("smollm", 10), game("smollm", 100)
     assert many.tokens == len(policy("smollm").encode(many).ids)
-    for size in (stored_json, pickle.dumps):
+    for size in (stored, pickle.dumps):
         assert len(size(many)) < 11 * len(size(few))
 
 

@@ -15,10 +15,10 @@ from actors.errors import InputError
 from actors.models.export import export
 from actors.models.loading import load_language_model
 from orchestrator.check import check
+from orchestrator.checkpoint.trajectories import decode, encode
 from orchestrator.cli.local import app
 from orchestrator.config.loader import load
 from orchestrator.config.schema import RmConfig, TrainConfig
-from orchestrator.rollout.stored import from_json, to_json
 from tests.bridge.real_templates import tool
 from tests.bridge.vocabularies import chat
 from tests.tiny import tiny_model
@@ -133,8 +133,5 @@ def test_a_sample_in_flight_keeps_its_tools_and_reasoning_in_a_checkpoint():
     turn = {"role": "assistant", "content": "Yo", "reasoning_content": "Hm"}
     transcript = replace(Transcript.of(row, turn), action_ids=np.array([7], np.int32))
     sampled = trajectory(transcript, counts={"policy": {}})
-    stored = json.loads(json.dumps(to_json(sampled)))
-    revived = from_json(sampled.key, stored).transcript
+    revived = decode(encode([sampled]))[0].transcript
     assert (revived.row, revived.message) == (row, turn)
-    del stored["turn"], stored["row"]["tools"], stored["row"]["given_text"]  # As format 1 began.
-    assert from_json(sampled.key, stored).transcript.text == "Yo"

@@ -1,5 +1,6 @@
 """`parley inspect`, and the same view in the report."""
 
+import asyncio
 import io
 import re
 from dataclasses import replace
@@ -23,7 +24,7 @@ from orchestrator.telemetry.report import write_report
 from tests.report.dom import parse, texts
 from tests.report.synthetic import healthy_metrics, write_run
 from tests.runs import InProcess, parley, tiny_settings
-from tests.trajectories import trajectory
+from tests.trajectories import record_of, trajectory
 
 MARKUP = "<b>[red]\x1b[2J"
 
@@ -39,7 +40,11 @@ def trained(pieces, prompt="Say", **fields):
 
 def stored(path, *batch):
     write_run(path, metrics=healthy_metrics(1))
-    store.keep(RunFolder(path, ""), 1, inspected(batch, load(TrainConfig, "sentiment")))
+    store.keep(
+        RunFolder(path, ""),
+        1,
+        asyncio.run(inspected(list(map(record_of, batch)), load(TrainConfig, "sentiment"))),
+    )
     return path
 
 
@@ -104,7 +109,7 @@ def test_a_huge_sample_is_stored_by_its_two_ends(tmp_path):
 
 def test_a_long_run_keeps_its_first_and_its_latest_steps_within_the_limit(tmp_path):
     folder, path = RunFolder(tmp_path, ""), tmp_path / "inspect.jsonl"
-    samples = inspected([trained([b"x"])], load(TrainConfig, "sentiment"))
+    samples = asyncio.run(inspected([record_of(trained([b"x"]))], load(TrainConfig, "sentiment")))
     for step in range(1, 501):
         store.keep(folder, step, samples, most_bytes=20_000)
         assert path.stat().st_size <= 20_000

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from actors.types.sample import Sample
 from actors.types.trajectory import Key, Trajectory
 from orchestrator.clients.rewarder import RewarderClient
 from tests.rewards.samples import config, keyed, rewarder, streamed, values
@@ -129,7 +130,7 @@ def drive(play, kind, **settings):
 def group(*responses, step=1, number=0):
     one = np.zeros(1)
     found = keyed(*responses, step=step, group=number)
-    return [Trajectory(key, each, one, one) for key, each in found.items()]
+    return [Sample.of(Trajectory(key, each, one, one)) for key, each in found.items()]
 
 
 async def called(rules, response, times=1):

@@ -59,7 +59,7 @@ def test_the_engine_follows_large_updates(pair, family, settings):
     both.call("wake").result()
     after = both.sample(PROMPTS)
     assert both.gap(after) < EXACT
-    assert {sample.version for sample in after} == {1}
+    assert {sample.versions.min() for sample in after} == {1}
 
 
 @pytest.mark.parametrize(

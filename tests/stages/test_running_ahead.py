@@ -39,7 +39,7 @@ def simulated(folder, steps, meddle=lambda ppo, fleet: asyncio.sleep(0), engines
 
 
 def prompts(results):
-    return [[each.transcript.row.prompt for each in result.trained] for result in results]
+    return [[each.row.prompt for each in result.trained] for result in results]
 
 
 def oldest(results):

@@ -12,6 +12,7 @@ from actors.config import LoraConfig, LossConfig, ReferenceConfig
 from actors.errors import RunError
 from actors.roles.reference import Reference
 from actors.types.batches import Weighted
+from actors.types.sample import Sample
 from tests.tiny import tiny_model
 from tests.training import plain, roles
 from tests.training.roles import close, floats, same, wave
@@ -224,8 +225,8 @@ def test_a_response_too_long_for_the_critic_is_dropped_alone_or_fails_by_name():
     dropped, kept = critic.values([long, short])
     assert (dropped.by, len(kept.values)) == ("critic", 2)
     assert "row 7" in dropped.reason
-    found = trajectory(long).with_values(dropped)
-    assert (found.values, found.dropped) == (None, (dropped,))
+    found = Sample.of(trajectory(long)).with_values(dropped)
+    assert (found.trajectory.get().values, found.dropped) == (None, (dropped,))
     assert found.counts == {"critic": {"overflows": 1}}
     with pytest.raises(RunError, match=r"critic\.on_overflow=drop"):
         roles.build("critic", tiny_model(), max_length=40).values([long, short])

@@ -9,6 +9,7 @@ from typing import TypedDict
 import numpy as np
 
 from actors.bridge.messages import as_text
+from actors.types.sample import Sample
 from actors.types.score import as_number
 from actors.types.trajectory import ReferenceLogprobs, Trajectory
 from actors.types.transcript import Floats, Message, Transcript
@@ -56,19 +57,17 @@ class Inspected(TypedDict):
     turns: list[Turn]
 
 
-def inspected(trained: Sequence[Trajectory], config: TrainConfig) -> list[Inspected]:
+async def inspected(trained: Sequence[Sample], config: TrainConfig) -> list[Inspected]:
     """`run.inspected_samples` of them, evenly from the highest reward to the lowest.
 
     Among equal rewards, the teachers' credit decides.
     """
-    ranked = sorted(
-        trained, key=lambda t: (-t.reward, 0 if t.credit is None else -float(t.credit.mean()))
-    )
+    ranked = sorted(trained, key=lambda each: (-each.reward, -each.credit))
     places = np.linspace(0, len(ranked) - 1, min(config.run.inspected_samples, len(ranked)))
-    return [_sample(ranked[round(place)], ranked, config) for place in places]
+    return [_sample(await ranked[round(at)].rewarded().fetch(), ranked, config) for at in places]
 
 
-def _sample(sample: Trajectory, batch: Sequence[Trajectory], config: TrainConfig) -> Inspected:
+def _sample(sample: Trajectory, batch: Sequence[Sample], config: TrainConfig) -> Inspected:
     return Inspected(
         row=sample.transcript.row.name,
         finish=sample.transcript.finish,

@@ -1,8 +1,13 @@
 """The same tensors through Parley's objective and through the installed TRL's own loss."""
 
+import inspect
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+import trl
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
@@ -77,3 +82,20 @@ def test_the_loss_and_its_gradient_are_trls(ours, theirs, drift, tmp_path):
     gradients = [torch.autograd.grad(loss, logprobs)[0] for loss in (sums["loss"], expected)]
     torch.testing.assert_close(sums["loss"], expected, rtol=1e-5, atol=1e-7)
     torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-8)
+
+
+def test_each_name_in_the_manual_is_one_that_trl_has():
+    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    table = page.partition("## From TRL")[2].partition("\n## ")[0]
+    named = set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*", table, re.M))))
+    trainers = {name for name in named if name.endswith("Trainer")}
+    assert len(trainers) == 5
+    takers = [
+        taker
+        for name in trainers
+        for trainer in [getattr(trl, name)]
+        for taker in (trainer, trainer.train, getattr(trl, name.replace("Trainer", "Config")))
+    ]
+    assert named - trainers <= {
+        key for each in takers for key in inspect.signature(each).parameters
+    }

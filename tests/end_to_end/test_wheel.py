@@ -1,27 +1,44 @@
 import os
 import subprocess
 import sys
-import zipfile
+import sysconfig
+import venv
 from pathlib import Path
 
-from tests.runs import parley
-
 ROOT = Path(__file__).parents[2]
+PACKAGES = ("actors", "orchestrator", "parley")
+SCRIPT = """
+import parley
+run = parley.train("guess", run={"steps": 2, "in_process": True}, rewards={"one": lambda p, r: 1})
+print(parley.__file__, [step.get("reward/one") for step in run.metrics])
+"""
 
 
-def test_a_wheel_brings_its_recipes_and_their_data_to_an_empty_folder(tmp_path):
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
-    subprocess.run(build, check=True, capture_output=True)
-    installed, empty = tmp_path / "installed", tmp_path / "empty"
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(installed)
-    assert (installed / "orchestrator/recipes/sentiment.yaml").exists()
-    templates = {path.relative_to(ROOT) for path in ROOT.glob("orchestrator/report/**/*.*")}
-    assert all((installed / path).exists() for path in templates if path.suffix != ".pyc")
+def files(folder):
+    found = (path for package in PACKAGES for path in (folder / package).rglob("*.*"))
+    return {path.relative_to(folder) for path in found if path.suffix != ".pyc"}
 
-    # Marked, to show that the wheel's copy is the one in use.
-    with (installed / "orchestrator/recipes/data/openings.txt").open("a") as prompts:
-        prompts.write("One more was\n")
-    empty.mkdir()
-    done = parley("check", "sentiment", cwd=empty, env=os.environ | {"PYTHONPATH": str(installed)})
-    assert "129 rows" in done.stdout
+
+def test_an_installed_wheel_trains_a_recipe_from_the_command_and_from_python(tmp_path):
+    """In an environment that borrows our dependencies, and cannot see the checkout."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+    def run(*command):
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    venv.create(home := tmp_path / "venv")
+    python, (installed,) = home / "bin/python", home.glob("lib/*/site-packages")
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
+    install = ["install", "--no-deps", "--no-compile", "--no-index", *tmp_path.glob("*.whl")]
+    run(sys.executable, "-m", "pip", "--python", python, *install)
+    (installed / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    assert files(ROOT) | {Path("parley/py.typed")} <= files(installed)
+
+    run(home / "bin/parley", "train", "guess", "run.steps=1", "run.in_process=true")
+    assert run(python, "-c", SCRIPT).endswith(f"{installed}/parley/__init__.py [None, 1.0]\n")
+    config = (tmp_path / "runs/guess/config.yaml").read_text()
+    assert f"{installed}/orchestrator/recipes/guess.py" in config

@@ -28,11 +28,9 @@ lint: install
 
 install: $(VENV)/.installed
 
-# torch goes first, because DeepSpeed looks for it while it installs.
 # The tests play one of gem-llm's games, which needs none of the old versions that it pins.
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) torch
 	$(PIP) --editable '.[$(EXTRAS)]'
 	$(PIP) --no-deps gem-llm
 	touch $@

@@ -1,7 +1,7 @@
 """From plain settings to config classes, with every problem found and named."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import Field as Setting
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -40,7 +40,7 @@ _OUT_OF_RANGE = {
 _SHOWN_CHARACTERS = 200
 _FAULTY: Any = object()
 """In place of a value that has a problem."""
-_hints = cache(get_type_hints)
+_hints: Callable[[type[Section]], dict[str, Any]] = cache(get_type_hints)
 
 
 def build(schema: type[S], settings: Any, known: Mapping[str, str] | None = None) -> S:

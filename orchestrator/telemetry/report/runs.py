@@ -1,10 +1,9 @@
 """Read a run's folder, which may be in the middle of being written."""
 
-import json
-import math
 import os.path
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +12,15 @@ from typing import Any
 import yaml
 
 from actors.errors import InputError
+from orchestrator.telemetry import terminal
 from orchestrator.telemetry.health import Health, HealthWarning
+from orchestrator.telemetry.records import TOLD, Line, read_lines
 from orchestrator.telemetry.report.charts import is_noise
 
-Line = dict[str, Any]
 Curve = dict[int, float]
 """From step to value, in step order."""
+_SECTIONS = ("policy", "reference", "rollout", "algorithm", "rewards", "teachers")
+"""Those of a config that the report looks into."""
 
 
 @dataclass(frozen=True)
@@ -54,17 +56,9 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     return [_read_run(path, name) for path, name in zip(paths, names, strict=True)]
 
 
-def parse_lines(lines: Iterable[bytes]) -> Iterator[Line]:
-    """The lines that are whole and have a step."""
-    for text in lines:
-        with suppress(ValueError):
-            line = json.loads(text)
-            if isinstance(line, dict) and isinstance(line.get("step"), int):
-                yield line
-
-
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+    """One that can be summed and drawn."""
+    return isinstance(value, int | float) and abs(value) < sys.float_info.max / 2**64
 
 
 def _read_run(folder: Path, name: str) -> Run:
@@ -74,26 +68,32 @@ def _read_run(folder: Path, name: str) -> Run:
     if not config_file.is_file() and not (folder / "metrics.jsonl").is_file():
         raise InputError(f"{folder} has no metrics.jsonl. Give the folder that run.dir names")
     config_text = config_file.read_text("utf-8", "replace") if config_file.is_file() else ""
-    try:
-        config = yaml.safe_load(config_text) or {}
-    except yaml.YAMLError as error:
-        raise InputError(f"{config_file} is not valid YAML: {error}") from error
-    if not isinstance(config, dict):
-        raise InputError(f"{config_file} does not hold a run's settings")
+    warnings: list[HealthWarning] = []
 
-    metrics = _read(folder / "metrics.jsonl")
+    def on_damage(message: str) -> None:
+        terminal.warn(terminal.console(stderr=True), f"{name}/{message}")
+        warnings.append(HealthWarning("damage", message, 0))
+
+    config = _settings(config_text, on_damage)
+    metrics, evaluations = (
+        [
+            {key: value for key, value in line.items() if is_number(value)}
+            for line in read_lines(folder / file, on_damage)
+        ]
+        for file in ("metrics.jsonl", "evals.jsonl")
+    )
+    events = list(read_lines(folder / "events.jsonl", on_damage, TOLD))
     curves: defaultdict[str, Curve] = defaultdict(dict)
-    for line in metrics + _read(folder / "evals.jsonl"):
+    for line in metrics + evaluations:
         for key, value in line.items():
-            if is_number(value):
-                curves[key][line["step"]] = value
+            curves[key][line["step"]] = float(value)
 
     noise = {key for key, curve in curves.items() if is_noise(key, curve.values())}
     curves.update({key: dict.fromkeys(curves[key], 0.0) for key in noise})
 
     health = Health(config)
-    warnings = [warning for line in metrics for warning in health.observe(line)]
-    warnings += _kept_warnings(folder)
+    warnings += [warning for line in metrics for warning in health.observe(line)]
+    warnings += _kept_warnings(folder, on_damage)
     return Run(
         name=name,
         folder=folder,
@@ -102,22 +102,24 @@ def _read_run(folder: Path, name: str) -> Run:
         steps=metrics[-1]["step"] if metrics else 0,
         curves={key: dict(sorted(curve.items())) for key, curve in curves.items()},
         noise=noise,
-        events=_read(folder / "events.jsonl"),
+        events=events,
         warnings=sorted(warnings, key=lambda warning: warning.step),
     )
 
 
-def _kept_warnings(folder: Path) -> list[HealthWarning]:
+def _settings(text: str, on_damage: Callable[[str], None]) -> dict[str, Any]:
+    with suppress(Exception):  # Besides its own errors, YAML lets those of int() and date() out.
+        config: dict[str, Any] = yaml.safe_load(text) or {}
+        if all(isinstance(config.get(section) or {}, dict) for section in _SECTIONS):
+            return config
+    on_damage("config.yaml is damaged, so the report knows none of the run's settings")
+    return {}
+
+
+def _kept_warnings(folder: Path, on_damage: Callable[[str], None]) -> list[HealthWarning]:
     """Each resume repeats those of the preflight, so the first of each stands for all."""
     first_steps: dict[str, int] = {}
-    for line in _read(folder / "warnings.jsonl"):
+    for line in read_lines(folder / "warnings.jsonl", on_damage, TOLD):
         if message := line.get("message"):
             first_steps.setdefault(message, line["step"])
     return [HealthWarning("run", message, step) for message, step in first_steps.items()]
-
-
-def _read(path: Path) -> list[Line]:
-    if not path.is_file():
-        return []
-    with path.open("rb") as file:
-        return list(parse_lines(file))

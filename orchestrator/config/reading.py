@@ -69,7 +69,8 @@ def _apply(override: Override, schema: type[Section], merged: DictConfig) -> Non
 
 
 def _unresolvable(section: Any) -> Iterator[tuple[Any, Any, OmegaConfBaseException]]:
-    for name in section if isinstance(section, DictConfig) else range(len(section)):
+    names: Any = section if isinstance(section, DictConfig) else range(len(section))
+    for name in names:
         if OmegaConf.is_missing(section, name):
             continue
         try:

@@ -85,11 +85,12 @@ def names(path: str) -> list[str]:
 
 def _follow(root: Any, names: list[str]) -> tuple[Any, _Place]:
     """What a reference leads to, or the other reference that it leads through, and its place."""
-    value, place = root if names else None, ()
+    value: Any = root if names else None
+    place: _Place = ()
     for name in names:
         if not isinstance(value, dict | list | tuple):
             break
-        key = int(name) if name.isdecimal() and name not in value else name
+        key: Any = int(name) if name.isdecimal() and name not in value else name
         try:
             value = value[key]
         except (LookupError, TypeError):

@@ -40,7 +40,7 @@ _OUT_OF_RANGE = {
 _SHOWN_CHARACTERS = 200
 _FAULTY: Any = object()
 """In place of a value that has a problem."""
-_hints: Callable[[type[Section]], dict[str, Any]] = cache(get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def build(schema: type[S], settings: Any, known: Mapping[str, str] | None = None) -> S:

@@ -100,7 +100,11 @@ def _explained(where: str, in_file: bool = True) -> Iterator[None]:
         raise InputError(_describe(error, where)) from None
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if in_file and error.problem_mark else ""
-        fix = "Indent with spaces, and quote" if in_file else "Quote, inside the shell's quotes,"
+        fix = (
+            "Use plain spaces, not tabs or no-break ones. Quote"
+            if in_file
+            else "Quote, inside the shell's quotes,"
+        )
         problem = f"{error.problem}. {fix} text that holds : {{ [ or #"
         if "alias" in problem or "expansion" in problem:  # The rest tells how to lift the limit.
             problem = str(error.problem).partition(". See ")[0]

@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from typing_extensions import TypedDict
+
 from actors import storage
 from actors.errors import InputError, RunError
 from actors.hub.publishing import copy_tree, publishing
@@ -21,9 +23,14 @@ _POINTER = ".store"
 """In a run folder: the `uri` of its store, and the `mark` that it last left there."""
 
 
+class _Pointer(TypedDict):
+    uri: str
+    mark: str | None
+
+
 def require_same_run(folder: RunFolder) -> None:
     """Refuse a folder and a store of which one would overwrite the other's run."""
-    known, local = folder.read(_POINTER, {}), Checkpoints(folder.path).steps()
+    known, local = folder.read(_POINTER, {}, _Pointer), Checkpoints(folder.path).steps()
     if not folder.is_mirrored:
         if known:
             raise InputError(
@@ -48,7 +55,7 @@ def require_same_run(folder: RunFolder) -> None:
 
 def download_records(folder: RunFolder, role: str) -> None:
     """Unless this folder's driver was the last one, whose records are the newest."""
-    known = folder.read(_POINTER, None)
+    known = folder.read(_POINTER, None, _Pointer)
     if not folder.is_mirrored or (known and known["mark"] == _mark(folder.store)):
         return
     exported = folder.read(EXPORTED, None)
@@ -89,7 +96,7 @@ def download_model(folder: RunFolder, role: str) -> Location:
 def store_of(run: str) -> Location:
     """Where the checkpoints of a run folder, or of a URI, are."""
     place = storage.locate("RUN_DIR", run)
-    if isinstance(place, Path) and (known := RunFolder(place, "").read(_POINTER, None)):
+    if isinstance(place, Path) and (known := RunFolder(place, "").read(_POINTER, None, _Pointer)):
         return storage.locate("RUN_DIR", known["uri"])
     return place
 

@@ -15,6 +15,7 @@ from actors.errors import Damaged, InputError
 from actors.storage import Location, Uri, objects
 from actors.training import slice_file
 from orchestrator.checkpoint import in_flight
+from orchestrator.checkpoint.manifest import Manifest
 
 FORMAT = 2
 _MANIFEST, _STATE = "manifest.json", "state.json"
@@ -38,12 +39,13 @@ class Checkpoint:
                     f"{path} has format {manifest['format']}, and this Parley reads up to "
                     f"{FORMAT}. Upgrade Parley."
                 )
+            Manifest.model_validate(manifest)
             checkpoint = cls(path, manifest)
             with ThreadPoolExecutor(8) as readers:
                 list(readers.map(lambda name: checkpoint._verify(name, blocks), manifest["files"]))
         except OSError as error:
             raise Damaged(f"{error.filename} cannot be read: {error.strerror}") from None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise Damaged(f"{path / _MANIFEST} is damaged") from None
         return checkpoint
 

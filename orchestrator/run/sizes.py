@@ -3,8 +3,16 @@
 import json
 from collections.abc import Mapping
 
+from pydantic import PositiveInt
+from typing_extensions import TypedDict
+
 from orchestrator.config.schema import JobConfig
 from orchestrator.telemetry.folder import RunFolder
+
+
+class _Scaled(TypedDict):
+    configured: int
+    workers: PositiveInt
 
 
 def remember(folder: RunFolder, config: JobConfig, sizes: Mapping[str, int]) -> None:
@@ -21,7 +29,7 @@ def recall(folder: RunFolder, config: JobConfig) -> dict[str, int]:
     if config.run.in_process:
         return dict.fromkeys(config.roles(), 1)
     sizes = {name: role.workers for name, role in config.roles().items()}
-    for name, scaled in folder.read("scale.json", {}).items():
+    for name, scaled in folder.read("scale.json", {}, dict[str, _Scaled]).items():
         if sizes.get(name) == scaled["configured"]:
             sizes[name] = scaled["workers"]
     return sizes

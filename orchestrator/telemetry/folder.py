@@ -9,8 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import TypeAdapter
+
 from actors.errors import InputError
 from actors.storage import Location
+from orchestrator.telemetry import records
 
 EXPORTED = ".exported"
 """Holds the step of the final model."""
@@ -80,31 +83,37 @@ class RunFolder:
         partial.write_text(text, encoding="utf-8")
         partial.replace(self.path / name)
 
-    def read(self, name: str, default: Any) -> Any:
+    def read(self, name: str, default: Any, shape: Any = Any) -> Any:
+        """A file that is not of the type `shape` is damaged."""
         path = self.path / name
-        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else default
+        return records.read(path, TypeAdapter(shape)) if path.exists() else default
 
-    def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        if lines := "".join(json.dumps(record, allow_nan=False) + "\n" for record in records):
-            with (self.path / name).open("a", encoding="utf-8") as file:
-                file.write(lines)
+    def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        if text := "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines):
+            with (self.path / name).open("a+b") as file:
+                file.seek(max(file.tell() - 1, 0))
+                torn = file.read() not in (b"", b"\n")  # It must not take the new line with it.
+                file.write(b"\n" * torn + text.encode())
 
     def records(self, name: str) -> Iterator[dict[str, Any]]:
-        if (path := self.path / name).exists():
-            with path.open("rb") as file:
-                yield from map(json.loads, file)
+        """Without the damaged lines, which `rewind` names."""
+        return records.read_lines(self.path / name)
 
-    def rewind(self, step: int, names: Iterable[str] = _BY_STEP) -> None:
-        """Remove what was recorded after `step`, and any line that a kill cut short."""
-        for path in (self.path / name for name in names):
-            if path.exists():
-                kept = 0
-                with path.open("rb") as file:
-                    for line in file:
-                        if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                            break
-                        kept += len(line)
-                os.truncate(path, kept)
+    def rewind(self, step: int, names: Iterable[str] = _BY_STEP) -> list[str]:
+        """Cut each file after its last whole line up to `step`. Returns the damage it met."""
+        damage = []
+        for path in filter(Path.exists, (self.path / name for name in names)):
+            kept, damaged = 0, []
+            with path.open("rb") as file:
+                for number, text in enumerate(iter(file.readline, b""), 1):
+                    if (line := records.parse(text, records.STEPPED)) is None:
+                        damaged.append(number)
+                    elif line["step"] <= step:
+                        kept = file.tell()
+            os.truncate(path, kept)
+            if damaged:
+                damage.append(records.describe_damage(path, damaged))
+        return damage
 
 
 def _is_run(path: Path) -> bool:

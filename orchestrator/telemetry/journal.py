@@ -95,7 +95,8 @@ class Journal:
     def rewind(self, step: int | None) -> None:
         """Back to the end of `step`, or with None to before the first evaluation."""
         self.step, self._evaluation = step or 0, None
-        self.folder.rewind(-1 if step is None else step)
+        for damage in self.folder.rewind(-1 if step is None else step):
+            self.warn(damage, damage)
         self._health = Health(plain(self._config))
         for record in self.folder.records("metrics.jsonl"):
             self._health.observe(record)

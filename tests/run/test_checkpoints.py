@@ -1,16 +1,20 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from actors.errors import InputError
 from orchestrator.checkpoint.store import Checkpoint, Checkpoints
 
+STORED = Path(__file__).parents[1] / "end_to_end/format_1/run/checkpoints/step-000002"
+MANIFEST = json.loads((STORED / "manifest.json").read_text())
+
 
 @pytest.fixture
 def checkpoints(tmp_path):
     made = Checkpoints(tmp_path)
     for step in (1, 2, 3):
-        made.commit(made.begin(step), {"step": step, "files": {}}, {"kl_coef": step})
+        made.commit(made.begin(step), MANIFEST | {"step": step, "files": {}}, {"kl_coef": step})
     return made
 
 

@@ -2,11 +2,13 @@
 
 import codecs
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from itertools import accumulate, pairwise
-from typing import TypedDict
+from typing import Annotated
 
 import numpy as np
+from pydantic import AfterValidator
+from typing_extensions import TypedDict
 
 from actors.bridge.messages import as_text
 from actors.types.sample import Sample
@@ -32,10 +34,23 @@ class Actions(TypedDict):
     numbers: dict[str, list[float | None]]
 
 
+def _aligned(actions: Actions) -> Actions:
+    numbers = actions["numbers"]
+    columns: list[Sized] = [actions["id"], actions["text"], actions["version"], *numbers.values()]
+    if "advantage" not in numbers or any(len(c) != len(actions["position"]) for c in columns):
+        raise ValueError("a column is missing, or has lost a part")
+    return actions
+
+
+class Said(TypedDict):
+    role: str
+    content: str
+
+
 class Turn(TypedDict):
-    observed: list[Message]
+    observed: list[Said]
     """What the policy read since its last turn."""
-    actions: Actions
+    actions: Annotated[Actions, AfterValidator(_aligned)]
     reward: float
 
 
@@ -108,12 +123,12 @@ def _ends(count: int, most: int) -> list[int]:
     )
 
 
-def _observed(messages: Sequence[Message]) -> list[Message]:
+def _observed(messages: Sequence[Message]) -> list[Said]:
     if (spare := len(messages) - _MOST_MESSAGES) > 0:
         gap = Message(role="...", content=f"[{spare} messages left out]")
         messages = [messages[0], gap, *messages[spare + 1 :]]
     return [
-        Message(role=each["role"], content=shorten(as_text(each), _MESSAGE_CHARACTERS))
+        Said(role=each["role"], content=shorten(as_text(each), _MESSAGE_CHARACTERS))
         for each in messages
     ]
 

@@ -1,16 +1,26 @@
 """`inspect.jsonl`, which has a line for each step and stays below a fixed size."""
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from actors.errors import InputError
 from orchestrator.telemetry.folder import INSPECTED, RunFolder
 from orchestrator.telemetry.inspection.record import Inspected
+from orchestrator.telemetry.records import Stepped, describe_damage, parse
+from orchestrator.telemetry.terminal import console, warn
 
 MOST_BYTES = 32 << 20
-_STEP = re.compile(rb'\{"step": (\d+)')
+_STEP = re.compile(rb'\{"step": (\d{1,15})')
+
+
+class _Line(Stepped):
+    samples: list[Inspected]
+
+
+_LINE = TypeAdapter(_Line)
 
 
 def keep(
@@ -24,7 +34,7 @@ def keep(
         lines = path.read_bytes().splitlines(keepends=True)
         while len(lines) > 2 and sum(map(len, lines)) > most_bytes * 3 / 4:
             lines = _thinned(lines)
-        folder.write(INSPECTED, b"".join(lines).decode())
+        folder.write(INSPECTED, b"".join(lines).decode(errors="replace"))
 
 
 def _thinned(lines: list[bytes]) -> list[bytes]:
@@ -37,8 +47,10 @@ def read(run_dir: Path, step: int | None = None) -> tuple[int, list[Inspected]]:
     """The samples of that step, or of the latest one. The run may be writing."""
     path = run_dir / INSPECTED
     lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
-    whole = (line for line in lines if line.endswith(b"\n"))
-    stored = {int(match[1]): line for line in whole if (match := _STEP.match(line))}
+    starts = [line.endswith(b"\n") and _STEP.match(line) for line in lines]
+    stored = {int(start[1]): start.string for start in starts if start}
+    if damaged := [number for number, start in enumerate(starts, 1) if not start]:
+        warn(console(stderr=True), describe_damage(path, damaged))
     if not stored:
         raise InputError(_why_none(run_dir))
     step = max(stored) if step is None else step
@@ -48,10 +60,9 @@ def read(run_dir: Path, step: int | None = None) -> tuple[int, list[Inspected]]:
             f"--step: no sample of step {step} is stored. The nearest steps that have some are "
             f"{', '.join(map(str, nearest))}."
         )
-    try:
-        return step, json.loads(stored[step])["samples"]
-    except (ValueError, KeyError):
-        raise InputError(f"{path}: the line of step {step} is damaged. Choose another.") from None
+    if (line := parse(stored[step], _LINE)) is None:
+        raise InputError(f"{path}: the line of step {step} is damaged. Choose another with --step.")
+    return step, line["samples"]
 
 
 def _why_none(run_dir: Path) -> str:

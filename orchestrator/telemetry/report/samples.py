@@ -4,17 +4,42 @@ import os
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired
+
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict
 
 from actors.bridge.messages import as_text
 from actors.types.transcript import Message
-from orchestrator.telemetry.report.runs import Line, is_number, parse_lines
+from orchestrator.telemetry.records import Line, Stepped, parse
+from orchestrator.telemetry.report.runs import is_number
+from orchestrator.telemetry.terminal import console, warn
 from orchestrator.telemetry.text import shorten
 
 _SHOWN = 6
 _READ_BYTES = 8 << 20
 _PROMPT_CHARACTERS = 600
 _RESPONSE_CHARACTERS = 3000
+
+
+class _Call(TypedDict):
+    function: Any
+
+
+class _Message(TypedDict):
+    role: str
+    content: str
+    tool_calls: NotRequired[list[_Call]]
+
+
+class _Logged(Stepped, total=False):
+    prompt: str | list[_Message] | None
+    response: str | None
+    messages: list[_Message] | None
+    rewards: dict[str, Any] | None
+
+
+_LOGGED = TypeAdapter(_Logged)
 
 
 @dataclass(frozen=True)
@@ -42,9 +67,13 @@ def _first_and_last_step(path: Path) -> tuple[list[LoggedSample], list[LoggedSam
     if not path.is_file():
         return [], []
     with path.open("rb") as file:
-        head = list(parse_lines(file.readlines(_READ_BYTES)))
-        file.seek(max(file.seek(0, os.SEEK_END) - _READ_BYTES, 0))
-        tail = list(parse_lines(file))
+        first = [parse(text, _LOGGED) for text in file.readlines(_READ_BYTES)]
+        if file.seek(max(file.seek(0, os.SEEK_END) - _READ_BYTES, 0)):
+            file.readline()
+        last = [parse(text, _LOGGED) for text in file]
+    if None in first + last:
+        warn(console(stderr=True), f"{path} has damaged lines, which are passed over")
+    head, tail = (list(filter(None, lines)) for lines in (first, last))
     early = [_sample(line) for line in head if line["step"] == head[0]["step"]]
     late = [_sample(line) for line in tail if line["step"] == tail[-1]["step"]]
     return early, late if early and late and late[0].step != early[0].step else []

@@ -18,6 +18,7 @@ from orchestrator.clients.queue import Entry, RoleQueue, by_key
 from orchestrator.clients.silence import Silence
 from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.worker import Worker
+from orchestrator.config import bundles
 
 _RETURNED = Score(error="not begun")
 
@@ -32,17 +33,23 @@ class RewarderClient(RoleQueue[Rewarder, Sample, Score]):
         config: RewarderConfig,
         in_process: bool,
         warn: Callable[[str], None],
+        candidate: bool = False,
     ) -> None:
+        """A `candidate` stands beside the run's rewarders until the fleet promotes it."""
         kind = rewarder_class(config.kind)
         inline = in_process and kind is RuleRewarder
+        folder = fleet.run_dir
+        files = bundles.bundles_of(config, folder)
 
         def build(config: RewarderConfig, _: World) -> Rewarder:
+            bundles.unpack(files, folder)  # This node may have a run folder of its own.
             if inline and isinstance(config, RuleConfig):
                 return RuleRewarder(name, config, inline=True)
             return kind(name, config)
 
         imports = ["actors.models.loading"] if isinstance(config, ModelConfig) else []
-        group = fleet.add_replicas(f"rewards.{name}", config, build, imports)
+        add = fleet.add_candidate if candidate else fleet.add_replicas
+        group = add(f"rewards.{name}", config, build, imports)
         super().__init__(group, "score", group.repair)
         self._streams = issubclass(kind, StreamingRewarder) and not inline
         self._whole_groups = isinstance(config, RuleConfig) and config.batched

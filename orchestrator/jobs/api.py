@@ -5,6 +5,7 @@ overrule the address that it was given.
 """
 
 import hashlib
+import math
 import os
 import shlex
 import time
@@ -39,9 +40,11 @@ class JobsApi:
     def ray_version(self) -> str:
         with suppress(RunError, ValueError, KeyError, TypeError):
             return str(self._request("GET", "version").json()["ray_version"])
-        raise InputError(f"{self.address} is not Ray's Jobs API. Give the address of {_EXAMPLE}")
+        raise self._not_ray()
 
-    def submit(self, job: str, command: Sequence[str], archive: bytes | None = None) -> None:
+    def submit(
+        self, job: str, command: Sequence[str], archive: bytes | None = None, **metadata: str
+    ) -> None:
         """`archive` is a zip file, which becomes the working directory on every node."""
         environment = {}
         if archive is not None:
@@ -49,16 +52,21 @@ class JobsApi:
             self._request("PUT", f"packages/gcs/{name}", content=archive)
             environment["working_dir"] = f"gcs://{name}"
         body = {"submission_id": job, "entrypoint": shlex.join(command), "runtime_env": environment}
-        self._request("POST", "jobs/", json=body)
+        self._request("POST", "jobs/", json=body | {"metadata": metadata})
 
     def status(self, job: str) -> Status:
         """As far as Ray knows it."""
         with suppress(ValueError, KeyError, TypeError):
-            found = self._about("GET", job).json()
-            if name := found["submission_id"]:
-                message, code = found.get("message") or "", found.get("driver_exit_code")
-                return Status(name, found["status"].lower(), message, code)
+            if (found := self._about("GET", job).json())["submission_id"]:
+                return _status(found)
         raise self._unknown(job)
+
+    def jobs(self) -> list[Status]:
+        """Those that were submitted, the oldest first."""
+        with suppress(RunError, ValueError, KeyError, TypeError):
+            found = [each for each in self._request("GET", "jobs/").json() if each["submission_id"]]
+            return sorted(map(_status, found), key=lambda status: status.started or math.inf)
+        raise self._not_ray()
 
     def logs(self, job: str) -> str:
         return str(self._about("GET", job, "/logs").json()["logs"])
@@ -73,9 +81,11 @@ class JobsApi:
             pause = min(pause * 1.2, 2)
         return status
 
-    def run(self, job: str, command: Sequence[str]) -> tuple[Status, str]:
+    def run(
+        self, job: str, command: Sequence[str], archive: bytes | None = None
+    ) -> tuple[Status, str]:
         """Run a short command on the head node for its output, and leave no job behind."""
-        self.submit(job, command)
+        self.submit(job, command, archive)
         try:
             return self.wait(job), self.logs(job)
         finally:
@@ -111,8 +121,11 @@ class JobsApi:
             raise RunError(f"{self.address} answered {response.status_code}: {reason}")
         return response
 
+    def _not_ray(self) -> InputError:
+        return InputError(f"{self.address} is not Ray's Jobs API. Give the address of {_EXAMPLE}")
+
     def _unknown(self, job: str) -> InputError:
-        return InputError(f"{self.address} has no job {job!r}. `ray job list` shows those it has")
+        return InputError(f"{self.address} has no job {job!r}. `parley jobs` shows those it has")
 
     def _refusal(self, status: int) -> str:
         fix = "Set RAY_AUTH_TOKEN to the token that the cluster was started with"
@@ -121,6 +134,19 @@ class JobsApi:
         if status == 401:  # How a cluster without authentication answers to any token.
             fix += ", or RAY_AUTH_MODE=disabled if it has none"
         return f"{self.address} refused the token in {self._token_source}. {fix}"
+
+
+def _status(found: dict[str, Any]) -> Status:
+    started, ended = ((found.get(key) or 0) / 1000 for key in ("start_time", "end_time"))
+    return Status(
+        found["submission_id"],
+        found["status"].lower(),
+        found.get("message") or "",
+        found.get("driver_exit_code"),
+        run_dir=(found.get("metadata") or {}).get("run_dir"),
+        started=started or None,
+        seconds=max((ended or time.time()) - started, 0) if started else None,
+    )
 
 
 def _url(address: str) -> str:

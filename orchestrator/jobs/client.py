@@ -1,15 +1,18 @@
 """Submitting runs to a Ray cluster, and steering them."""
 
+import io
 import json
 import os
 import secrets
 import time
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from actors.errors import InputError, RunError
 from orchestrator.jobs.api import JobsApi
+from orchestrator.jobs.changing import Changed
 from orchestrator.jobs.status import Status
 
 _DISTRIBUTION = "parley-rlhf"
@@ -43,15 +46,21 @@ class Client:
         stage: Literal["train", "sft", "rm"] = "train",
     ) -> Submission:
         """Start, or resume, the run that a YAML file or recipe describes. Does not wait for it."""
-        from orchestrator.config.loader import load
+        from orchestrator.config.loader import load, plain
         from orchestrator.config.schema import schema_of
         from orchestrator.jobs.parcel import CONFIG, pack
 
-        parcel = pack(load(schema_of(stage), os.fspath(config), overrides))
+        loaded = load(schema_of(stage), os.fspath(config), overrides)
+        parcel = pack(loaded)
         warnings = list(self._skew())
         job = _name(stage)
-        self._api.submit(job, ["python", "-m", "parley", stage, CONFIG], parcel.archive)
+        command = ["python", "-m", "parley", stage, CONFIG]
+        self._api.submit(job, command, parcel.archive, run_dir=plain(loaded.run.dir))
         return Submission(job, parcel.notes, warnings)
+
+    def jobs(self) -> list[Status]:
+        """The cluster's jobs, the oldest first, as far as Ray knows them: without their steps."""
+        return [each for each in self._api.jobs() if not each.job.startswith("parley-relay-")]
 
     def status(self, job: str) -> Status:
         status = self._api.status(job)
@@ -86,18 +95,16 @@ class Client:
 
     def scale(self, job: str, workers: Mapping[str, int]) -> Status:
         """Resize roles at the next step boundary, and return once the new workers are up."""
-        deadline = time.monotonic() + _STARTING
-        while not (status := self._api.status(job)).ended:
-            if status.state == "pending":
-                deadline = time.monotonic() + _STARTING
-            elif answer := self._ask(status.job, {"scale": dict(workers)}):
-                if answer["error"]:
-                    raise InputError(f"{job} was not scaled: {answer['error']}")
-                return status.with_progress(answer)
-            elif time.monotonic() > deadline:
-                raise RunError(f"{job} does not answer. Is it a Parley run? See its logs")
-            time.sleep(1)
-        raise InputError(f"{job} has {status.state}, and only a running job can be scaled")
+        answer = self._request(job, "scaled", {"scale": dict(workers)})
+        return self._api.status(job).with_progress(answer)
+
+    def set(self, job: str, overrides: Sequence[str]) -> Changed:
+        """Change settings at a step boundary, and return once that is done."""
+        from orchestrator.config.change import Change
+
+        with zipfile.ZipFile(archive := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as zipped:
+            zipped.writestr(name := "change.json", Change.of(overrides).encode())
+        return Changed(**self._request(job, "changed", {"set": name}, archive.getvalue()))
 
     def stop(self, job: str, *, now: bool = False) -> Status:
         """End the job after its current step, and return once the checkpoint is whole.
@@ -113,12 +120,31 @@ class Client:
             self._api.kill(status.job)
         return self._api.wait(job).with_progress(answer or {})
 
-    def _ask(self, job: str, request: Mapping[str, Any]) -> dict[str, Any] | None:
+    def _request(
+        self, job: str, done: str, request: Mapping[str, Any], archive: bytes | None = None
+    ) -> dict[str, Any]:
+        """Wait until the run listens, and has `done` it."""
+        deadline = time.monotonic() + _STARTING
+        while not (status := self._api.status(job)).ended:
+            if status.state == "pending":
+                deadline = time.monotonic() + _STARTING
+            elif answer := self._ask(status.job, request, archive):
+                if error := answer.get("error"):
+                    raise InputError(f"{job} was not {done}: {error}")
+                return answer
+            elif time.monotonic() > deadline:
+                raise RunError(f"{job} does not answer. Is it a Parley run? See its logs")
+            time.sleep(1)
+        raise InputError(f"{job} has {status.state}, and only a running job can be {done}")
+
+    def _ask(
+        self, job: str, request: Mapping[str, Any], archive: bytes | None = None
+    ) -> dict[str, Any] | None:
         """The run's answer. None if it has not begun to listen, or has ended."""
         from orchestrator.cluster import mailbox
 
         command = ["python", "-m", mailbox.__name__, job, json.dumps(request)]
-        answer: dict[str, Any] | None = json.loads(self._on_head(command, mailbox.ANSWER))
+        answer: dict[str, Any] | None = json.loads(self._on_head(command, mailbox.ANSWER, archive))
         return answer
 
     def _skew(self) -> Iterator[str]:
@@ -133,9 +159,9 @@ class Client:
             if here != there:
                 yield f"this machine has {name} {here}, and the cluster has {there}"
 
-    def _on_head(self, command: Sequence[str], label: str) -> str:
+    def _on_head(self, command: Sequence[str], label: str, archive: bytes | None = None) -> str:
         """What the command printed after `label`."""
-        status, output = self._api.run(_name("relay"), command)
+        status, output = self._api.run(_name("relay"), command, archive)
         for line in output.split("\n"):
             if line.startswith(label):
                 return line.removeprefix(label)

@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from actors.config import TextConfig
-from actors.rewards.rules import imports
 from actors.settings import FromEnvironment
+from orchestrator.config.bundles import LIMIT_MIB, Sources, file_sources, module_sources
 from orchestrator.config.files import locate, rewrite_files
 from orchestrator.config.loader import dump
 from orchestrator.config.schema import JobConfig
 
 CONFIG = "job.yaml"
-LIMIT_MIB = 64
-"""For all files together. Ray's dashboard takes at most 100, and keeps them in memory."""
 _SEEN = "Every node must see that path"
 
 
@@ -57,44 +55,23 @@ class _Files:
         """What the job should read in place of `setting`, which may be no path at all."""
         if isinstance(setting, FromEnvironment):
             return setting  # The nodes' own environment decides.
-        if module := re.fullmatch(r"(\w+)[\w.]*:[\w.]+", setting):
-            here = Path.cwd()
-            self._add(
-                setting, imports.sources(imports.module(here, module[1]), [here]), here, Path()
-            )
-        if (found := locate(setting, [Path()])) is None:
+        if module := module_sources(setting):
+            self._add(setting, module, Path())
+        if (sources := file_sources(setting)) is None:
             return setting
-        path = found.resolve() if found.is_dir() else found.absolute()
-        if path.suffix == ".py":
-            path = path.resolve()  # A rule imports the neighbours of the real file.
-            root = imports.root_of(path)
-            members = imports.sources([path], [path.parent, root])
-        else:
-            root, members = path.parent, _contents(path)
+        path, root, _ = sources
         # Neighbours stay neighbours, and equal names from different folders stay apart.
         folder = self._folders.setdefault(root, Path("files", str(len(self._folders))))
-        fits = self._add(str(path), members, root, folder)
+        fits = self._add(str(path), sources, folder)
         return str(folder / path.relative_to(root) if fits else path)
 
-    def _add(self, what: str, members: set[Path], root: Path, folder: Path) -> bool:
-        inside = sorted(path for path in members if path.is_relative_to(root))
-        taken = self.taken | {folder / path.relative_to(root): path for path in inside}
+    def _add(self, what: str, sources: Sources, folder: Path) -> bool:
+        taken = self.taken | {folder / p.relative_to(sources.root): p for p in sources.members}
         if sum(path.stat().st_size for path in taken.values()) > LIMIT_MIB * 2**20:
             self.notes.append(f"{what} stays here, as a job carries only {LIMIT_MIB} MiB. {_SEEN}")
             return False
         self.taken = taken
         return True
-
-
-def _contents(path: Path) -> set[Path]:
-    """The file itself, or a folder's files but for the hidden ones."""
-    if not path.is_dir():
-        return {path} if path.is_file() else set()
-    return {
-        file
-        for file in path.rglob("*")
-        if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
-    }
 
 
 def _anchor(config: JobConfig) -> Iterator[str]:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+from orchestrator.telemetry.terminal import clock
+
 
 @dataclass(frozen=True)
 class RoleStatus:
@@ -14,11 +16,11 @@ class RoleStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """The fields from `step` on come from the run, so they are empty before and after it."""
+    """Those from `step` to `seconds_left` come from the run, and are empty before and after it."""
 
     job: str
     state: Literal["pending", "running", "succeeded", "failed", "stopped"]
-    """Ray's word. A run that saved and ended on request has `succeeded`."""
+    """Ray's word. A run that saved and ended on request has `stopped`."""
     message: str = ""
     exit_code: int | None = None
     step: int | None = None
@@ -29,6 +31,14 @@ class Status:
     roles: Mapping[str, RoleStatus] = field(default_factory=dict)
     waiting: Sequence[Mapping[str, Any]] = ()
     """Requests to scale or stop that the next step boundary will take up."""
+    seconds_left: float | None = None
+    """At the pace of the last steps."""
+    run_dir: str | None = None
+    """If `parley submit` started the job."""
+    started: float | None = None
+    """In seconds since the epoch."""
+    seconds: float | None = None
+    """From its start until now, or until its end."""
 
     @property
     def ended(self) -> bool:
@@ -45,6 +55,7 @@ class Status:
                 for name, role in answer.get("roles", {}).items()
             },
             waiting=tuple(answer.get("waiting", ())),
+            seconds_left=answer.get("left"),
         )
 
     def describe(self) -> str:
@@ -55,6 +66,10 @@ class Status:
             head += ", starting up"
         if self.reward is not None:
             head += f", reward {self.reward:.3f}"
+        if self.seconds is not None:
+            head += f", {clock(self.seconds)} {'in all' if self.ended else 'so far'}"
+        if self.seconds_left is not None and not self.ended:
+            head += f", {clock(self.seconds_left)} left"
         lines = [head]
         if self.roles:
             width = max(map(len, self.roles))

@@ -5,19 +5,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.cluster.fleet import Fleet
-from orchestrator.cluster.mailbox import open_mailbox
+from orchestrator.cluster.mailbox import end_as_stopped, open_mailbox
 from orchestrator.config.job import job_id
+from orchestrator.run.settings import Settings
+from orchestrator.telemetry.journal import Journal
 
 
 class Remote:
     """Does nothing in a run that is not a submitted job."""
 
-    def __init__(self, steps: int, fleet: Fleet) -> None:
+    def __init__(self, settings: Settings, fleet: Fleet, journal: Journal) -> None:
         self.metrics: Mapping[str, float] = {}
         """Of the last step."""
-        self._steps = steps
+        self._settings = settings
+        self._journal = journal
+        self._job = job_id()
         self._fleet = fleet
-        self._mailbox = open_mailbox(job) if (job := job_id()) else None
+        self._mailbox = open_mailbox(self._job, journal.folder.path) if self._job else None
         self._requests: list[dict[str, Any]] = []
 
     @property
@@ -38,9 +42,11 @@ class Remote:
         await self._mailbox.answer.remote(self._status(step) | {"error": error})
         self._requests.pop(0)
 
-    async def close(self, step: int) -> None:
+    async def close(self, step: int, unfinished: bool = False) -> None:
         """The checkpoint is whole, which is what a request to stop waits for."""
         await self.publish(step)
+        if self._job and unfinished and self.stopping:
+            end_as_stopped(self._job)
         if self._requests:
             while self._requests:
                 await self.answer(
@@ -58,4 +64,6 @@ class Remote:
             for name, size in self._fleet.sizes.items()
         }
         reward = metrics.get("reward/mean")
-        return {"step": step, "steps": self._steps, "reward": reward, "roles": roles}
+        steps = self._settings.current.run.steps
+        left = self._journal.pace.seconds_for(steps - step)
+        return {"step": step, "steps": steps, "reward": reward, "roles": roles, "left": left}

@@ -28,7 +28,7 @@ async def resize(
     began, before, after = time.monotonic(), fleet.sizes, fleet.sizes_with(wanted)
     changed = [name for name in after if after[name] != before[name]]
     configs = {name: group.config for name, group in fleet.groups.items()}
-    await fleet.cluster.reserve(after)
+    await fleet.reserve(after)
     try:
         if any(name in fleet.trainers for name in changed):
             await recovery.save_and_wait()
@@ -42,7 +42,7 @@ async def resize(
         await apply(before)
         raise InputError(f"the new workers did not start: {failure}") from None
     finally:
-        fleet.cluster.trim(fleet.sizes)
+        fleet.trim()
     for name in changed:
         story = f"{name} went from {before[name]} to {after[name]} workers"
         journal.event("resize", name, story, began)

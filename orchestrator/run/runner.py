@@ -1,4 +1,4 @@
-"""Carries a stage from step to step, through failures, resizes and requests to stop."""
+"""Carries a stage from step to step, through failures, resizes, changes and requests to stop."""
 
 import asyncio
 import json
@@ -13,9 +13,11 @@ from orchestrator.cluster.fleet import Fleet
 from orchestrator.cluster.trainers import Rollback
 from orchestrator.config.schema import JobConfig
 from orchestrator.run import sizes
+from orchestrator.run.changes import Changes
 from orchestrator.run.recovery import Recovery
 from orchestrator.run.remote import Remote
 from orchestrator.run.resizing import resize
+from orchestrator.run.settings import Settings
 from orchestrator.run.signals import Signals
 from orchestrator.stages.stage import Stage, StepResult
 from orchestrator.telemetry.folder import EVAL_SAMPLES, EXPORTED
@@ -25,24 +27,26 @@ from orchestrator.telemetry.journal import Journal
 class Runner:
     def __init__(
         self,
-        config: JobConfig,
+        settings: Settings,
         stage: Stage,
         fleet: Fleet,
         journal: Journal,
         recovery: Recovery,
         signals: Signals,
     ) -> None:
-        self._config = config
+        self._settings = settings
         self._stage = stage
         self._fleet = fleet
         self._journal = journal
         self._recovery = recovery
         self._signals = signals
-        self._remote = Remote(config.run.steps, fleet)
+        self._remote = Remote(settings, fleet, journal)
+        self._changes = Changes(settings, stage, fleet, journal)
 
     async def run(self, checkpoint: Checkpoint | None) -> None:
         began = time.monotonic()
         try:
+            self._changes.listen()
             await self._remote.publish(checkpoint.step if checkpoint else 0)
             await self._fleet.start()
             await self._recovery.go_to(checkpoint)
@@ -70,6 +74,15 @@ class Runner:
             self._stage.abandon()
             self._fleet.stop()
             self._journal.saved(self._recovery.saver.last_step)
+            await self._changes.close()
+
+    @property
+    def _config(self) -> JobConfig:
+        return self._settings.current
+
+    @property
+    def _is_finished(self) -> bool:
+        return self._journal.step >= self._config.run.steps or bool(self._stage.done)
 
     @property
     def _stopping(self) -> bool:
@@ -78,19 +91,25 @@ class Runner:
     async def _proceed(self) -> None:
         journal = self._journal
         await self._catch_up_on_evaluation()
-        while journal.step < self._config.run.steps and not self._stage.done:
+        while await self._goes_on():
             journal.saved(self._recovery.saver.last_step)
             await self._serve_requests()
             if self._stopping:
                 await self._recovery.save_and_wait()
                 journal.note(f"Stopped after step {journal.step}. The same command resumes it.")
-                return await self._remote.close(journal.step)
+                return await self._remote.close(journal.step, unfinished=True)
             if journal.step == 0 and self._stage.evaluates:
                 await self._evaluate(0)
                 journal.timeline.drain()
             await self._step(journal.step + 1)
+        await self._changes.close()
         await self._finish()
         return await self._remote.close(journal.step)
+
+    async def _goes_on(self) -> bool:
+        """A change that is under way as the last step ends may yet extend the run."""
+        await self._changes.apply(wait=lambda: self._is_finished and not self._stopping)
+        return not self._is_finished
 
     async def _step(self, step: int) -> None:
         every, timeline = self._config.checkpoint.every, self._journal.timeline
@@ -175,7 +194,8 @@ class Runner:
         journal = self._journal
         while request := await self._remote.next_request(journal.step):
             try:
-                await resize(request["scale"], self._fleet, self._recovery, journal)
+                async with self._changes.placing:
+                    await resize(request["scale"], self._fleet, self._recovery, journal)
             except InputError as refusal:
                 journal.warn(str(refusal), f"scaling was refused: {refusal}")
                 await self._remote.answer(journal.step, error=str(refusal))

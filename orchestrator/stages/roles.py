@@ -1,6 +1,7 @@
 """The clients of a PPO run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from orchestrator.algorithm.rewards import RewardMix
@@ -77,3 +78,20 @@ class Roles(NamedTuple):
             for scorer in pipeline.scorers:
                 scorer.follow(rollout)
         return cls(policy, critic, pipeline)
+
+    def reconfigured(self, config: TrainConfig, started: Mapping[str, RewarderClient]) -> Self:
+        """Tells every role its new settings. The `started` rewarders take their places."""
+        sampling, old = config.rollout, self.pipeline
+        self.policy.reconfigure(config.policy, sampling.temperature, config.run)
+        if self.critic:
+            self.critic.reconfigure(config.critic, config.run)
+        old.rollout.reconfigure(sampling)
+        for scorer in old.scorers:
+            if isinstance(scorer, ReferenceClient):
+                scorer.reconfigure(sampling.temperature)
+        if not config.algorithm.max_staleness:
+            for rewarder in started.values():
+                rewarder.follow(old.rollout)
+        rewarders = {name: started.get(name) or old.rewarders[name] for name in config.rewards}
+        mix = RewardMix(config.reward_terms).without_statistics()
+        return self._replace(pipeline=replace(old, rewarders=rewarders, mix=mix))

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from actors.types.sample import Sample
 from orchestrator.checkpoint.best import Evaluation
+from orchestrator.clients.rewarder import RewarderClient
 from orchestrator.clients.trainer import TrainerClient
 from orchestrator.telemetry.inspection.record import Inspected
 
@@ -42,6 +43,9 @@ class Stage(Protocol):
 
         It is JSON, but for any samples `in_flight`.
         """
+
+    async def reconfigure(self, config: Any, rewarders: Mapping[str, RewarderClient]) -> None:
+        """Between two steps, take these settings and new rewarders: all, or on failure none."""
 
     def abandon(self) -> None:
         """Drop all work under way."""

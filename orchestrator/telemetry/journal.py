@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
+from orchestrator.config import bundles
 from orchestrator.config.loader import dump, plain
 from orchestrator.config.schema import JobConfig
 from orchestrator.telemetry import eval_figures, terminal
@@ -29,6 +30,7 @@ class Journal:
         self._config = config
         self._console = terminal.console()
         self._bar = terminal.StepBar(self._console, config.run.steps, not config.run.in_process)
+        self.pace = self._bar.pace
         self._health = Health(plain(config))
         self._workers: dict[str, list[dict[str, Any]]] = {}
         self._said: set[str] = set()
@@ -38,7 +40,7 @@ class Journal:
 
     @contextmanager
     def opened(self, takes_steps: bool = True) -> Iterator[None]:
-        self.folder.write("config.yaml", dump(self._config))
+        self._write_config()
         handler = logging.FileHandler(self.logs / "driver.log")
         handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
         logging.root.addHandler(handler)
@@ -51,11 +53,28 @@ class Journal:
             logging.root.removeHandler(handler)
             self.folder.write("workers.json", "[]\n")
 
+    def reconfigure(self, config: JobConfig) -> None:
+        self._config = config
+        self._write_config()
+        self._bar.extend(config.run.steps)
+        self._review_health()
+
+    def _write_config(self) -> None:
+        self.folder.write("config.yaml", dump(bundles.lasting(self._config, self.folder.path)))
+
+    def _review_health(self) -> None:
+        self._health = Health(plain(self._config))
+        for record in self.folder.records("metrics.jsonl"):
+            self._health.observe(record)
+
+    def say(self, text: str) -> None:
+        terminal.say(self._console, text)
+
     def note(self, text: str) -> None:
         """Said once, however often a role restarts."""
         if text not in self._said:
             self._said.add(text)
-            terminal.say(self._console, text)
+            self.say(text)
 
     def warn(self, kind: str, text: str) -> None:
         """Once for each kind. It is also kept, for the report."""
@@ -69,17 +88,25 @@ class Journal:
         terminal.warn(self._console, text)
 
     def event(
-        self, kind: str, role: str | None, message: str, began: float, steps_lost: int = 0
+        self,
+        kind: str,
+        role: str | None,
+        message: str,
+        began: float,
+        steps_lost: int = 0,
+        step: int | None = None,
     ) -> None:
-        """A recovery, resize or resume that started at the monotonic time `began`."""
+        """A recovery, resize, change or resume that started at the monotonic time `began`."""
         seconds = round(time.monotonic() - began, 2)
-        record = {"step": self.step, "kind": kind, "role": role, "message": message}
+        record = {"step": step or self.step, "kind": kind, "role": role, "message": message}
         self.folder.append(
             "events.jsonl", [record | {"seconds": seconds, "steps_lost": steps_lost}]
         )
         terminal.say(self._console, f"{kind}: {message} ({seconds:.1f} s)", "cyan")
 
     def workers_changed(self, role: str, processes: Sequence[Any]) -> None:
+        if not processes:
+            self.timeline.forget(role)
         self._workers[role] = [
             {"role": role, "rank": rank, "node": process.host, "pid": process.pid}
             for rank, process in enumerate(processes)
@@ -97,9 +124,7 @@ class Journal:
         self.step, self._evaluation = step or 0, None
         for damage in self.folder.rewind(-1 if step is None else step):
             self.warn(damage, damage)
-        self._health = Health(plain(self._config))
-        for record in self.folder.records("metrics.jsonl"):
-            self._health.observe(record)
+        self._review_health()
         self.timeline.drain()
         self._loggers.rewind(self.step)
         self._bar.rewind(self.step)

@@ -3,7 +3,8 @@
 import errno
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from rich.cells import cell_len
@@ -63,13 +64,13 @@ def on_one_line(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def table(to: Console, rows: Sequence[Sequence[str]], text_column: int = 0) -> None:
+def table(to: Console, rows: Sequence[Sequence[str]], text_columns: Container[int] = (0,)) -> None:
     """The first row is the heading. Unlike rich's tables, it never cuts a figure to fit."""
     widths = [min(max(map(cell_len, column)), _WIDEST) for column in zip(*rows, strict=True)]
     for number, row in enumerate(rows):
         gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
         cells = (
-            cell + gap if column == text_column else gap + cell
+            cell + gap if column in text_columns else gap + cell
             for column, (cell, gap) in enumerate(zip(row, gaps, strict=True))
         )
         say(to, "  ".join(cells).rstrip(), None if number else "bold")
@@ -89,6 +90,24 @@ def last_words(text: str) -> None:
         _discard(descriptor)
 
 
+def clock(seconds: float) -> str:
+    """4:05, or 27:04:05."""
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
+
+
+class Pace:
+    """Of the last steps: enough of them to hold a usual share of evaluations and checkpoints."""
+
+    def __init__(self) -> None:
+        self.steps: deque[float] = deque(maxlen=20)
+        """In seconds."""
+
+    def seconds_for(self, steps: int) -> float | None:
+        return steps * sum(self.steps) / len(self.steps) if self.steps else None
+
+
 class StepBar:
     """A progress bar on a terminal, and a line for each step anywhere else."""
 
@@ -97,6 +116,7 @@ class StepBar:
         self._console = to
         self._live = live and to.is_terminal
         self._steps = steps
+        self.pace = Pace()
         self._progress = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -117,12 +137,17 @@ class StepBar:
     def rewind(self, step: int) -> None:
         self._progress.reset(self._task, completed=step)
 
+    def extend(self, steps: int) -> None:
+        self._steps = steps
+        self._progress.update(self._task, total=steps)
+
     def advance(self, step: int, metrics: Mapping[str, float | None]) -> None:
         shown = ((label, metrics.get(key)) for key, label in _HEADLINES.items())
         text = "  ".join(f"{label} {value:.3f}" for label, value in shown if value is not None)
         self._progress.update(self._task, completed=step, description=text)
+        self.pace.steps.append(seconds := metrics["time/step"] or 0.0)
         if not self._live:
-            seconds = metrics["time/step"] or 0.0
-            left = round(seconds * (self._steps - step))
-            timing = f"{seconds:.1f} s, {left // 60}:{left % 60:02} left"
+            timing = (
+                f"{seconds:.1f} s, {clock(self.pace.seconds_for(self._steps - step) or 0)} left"
+            )
             say(self._console, f"step {step}/{self._steps}  {text}  ({timing})")

@@ -1,5 +1,6 @@
 """A small run that a test can hold at any step, so that nothing depends on timing."""
 
+import runpy
 from concurrent.futures import Future
 from threading import Thread
 
@@ -50,6 +51,12 @@ class GatedRun(Run):
         super().__init__(settings)
         self.folder, self.client = folder, client
 
+    def letters(self, prompt, response):
+        """The same rule and gates, for a server in this process."""
+        gate = runpy.run_path(str(self.folder / "gate.py"))
+        gate["hold"](f"step-{gate['step']()}")
+        return sum("a" <= letter <= "z" for letter in response) / 8
+
     def submit(self):
         self.job = self.client.submit(self.config).job
 
@@ -63,7 +70,7 @@ class GatedRun(Run):
     def release(self, gate):
         (self.folder / f"hold-{gate}").unlink()
 
-    def queue(self, *requests):
+    def queue(self, *requests, until_logged=None):
         """Make calls that block until a step boundary. Returns once the job has them all."""
         futures = [Future() for _ in requests]
 
@@ -75,10 +82,13 @@ class GatedRun(Run):
 
         for pair in zip(requests, futures, strict=True):
             Thread(target=call, args=pair, daemon=True).start()
-        until(
-            lambda: len(self.client.status(self.job).waiting) == len(requests),
-            lambda: [future.result() for future in futures if future.done()],
-        )
+
+        def has_them():
+            if until_logged:
+                return until_logged in self.client.logs(self.job)
+            return len(self.client.status(self.job).waiting) == len(requests)
+
+        until(has_them, lambda: [future.result() for future in futures if future.done()])
         return futures
 
     def scale(self, *sizes):

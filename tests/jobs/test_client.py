@@ -5,12 +5,13 @@ import socket
 import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.metadata import version
 from threading import Thread
 from types import SimpleNamespace
 
 import pytest
 
-from parley import Client, InputError, RunError
+from parley import Client, InputError, RunError, Status
 from tests.jobs.cluster import await_deletions
 from tests.runs import parley
 
@@ -32,6 +33,8 @@ def head():
                 state.submitted.append(json.loads(body))
             answer = {"ray_version": "2.0.1", "submission_id": "job", "logs": state.logs}
             answer |= {"status": state.status, "driver_exit_code": state.code}
+            if (self.command, self.path) == ("GET", "/api/jobs/"):
+                answer = state.jobs
             self.send_response(200)
             self.end_headers()
             self.wfile.write(json.dumps(answer).encode())
@@ -98,6 +101,42 @@ def test_a_token_of_several_lines_is_refused_without_being_shown(head, monkeypat
 @pytest.mark.parametrize("size", ["rollout", "rollout=0", "rollout=1.5", "=2"])
 def test_a_malformed_size_is_refused(head, size):
     assert "role=N" in parley("scale", "job", size, "--address", head.address, status=2).stderr
+
+
+def test_jobs_are_listed_by_age_with_their_hours_and_without_relays(head):
+    def job(name, began, ended, **more):
+        times = {"start_time": began * 1000, "end_time": ended * 1000}
+        return {"submission_id": name, "status": "STOPPED", **times, **more}
+
+    head.jobs = [
+        job("late", 2000, 2065),
+        job("early", 1000, 1000 + 27 * 3600 + 4 * 60 + 5, metadata={"run_dir": "/a\n\x1b[2J"}),
+        job("parley-relay-1", 1, 2),
+        job(None, 1, 2),
+    ]
+    _, early, late = map(str.split, parley("jobs", "--address", head.address).stdout.splitlines())
+    assert early[:2] + early[4:] == ["early", "stopped", "27:04:05", r"/a\n\x1b[2J"]
+    assert late[:2] + late[4:] == ["late", "stopped", "1:05"]
+
+
+def test_a_status_gives_hours_where_there_are_hours():
+    status = Status("j", "running", step=1, steps=9, seconds=59.6, seconds_left=7325)
+    assert status.describe() == "j: running, step 1 of 9, 1:00 so far, 2:02:05 left"
+
+
+def test_the_version_is_the_installed_one():
+    assert parley("--version").stdout == f"parley {version('parley-rlhf')}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["job", "hunter2"], "key=value"), (["runs/typo", "lr=1"], "there is no folder runs/typo")],
+)
+def test_a_malformed_change_never_reaches_the_cluster(head, arguments, cause):
+    refusal = parley("set", *arguments, "--address", head.address, status=2).stderr
+    assert cause in refusal
+    assert "hunter2" not in refusal
+    assert not head.submitted
 
 
 def test_the_api_and_the_help_import_neither_ray_nor_torch():

@@ -12,7 +12,8 @@ import pytest
 from parley import Client, InputError, ParleyError
 from tests.jobs.cluster import BIN, WORKERS, Cluster, await_deletions
 from tests.jobs.gated import STEPS, GatedRun
-from tests.runs import Run, largest_difference, parley, tiny_settings
+from tests.runs import InProcess, Run, largest_difference, parley, tiny_settings
+from tests.servers import RewardServer
 from tests.tiny import tiny_model
 
 ROUNDING = 1e-5
@@ -64,6 +65,12 @@ def undisturbed(machines, tmp_path_factory):
     return finished
 
 
+@pytest.fixture
+def server():
+    with RewardServer() as server:
+        yield server
+
+
 def assert_same(run, other):
     assert run.column("step") == list(range(1, STEPS + 1))
     assert run.responses() == other.responses()
@@ -113,28 +120,52 @@ def test_scaling_changes_no_sample_and_a_refused_request_changes_nothing(
         run.client.scale(run.job, {"rollout": 2})
 
 
-def test_ranks_on_two_nodes_stop_resume_and_outlive_a_node(cluster, undisturbed, tmp_path):
-    run = GatedRun(tmp_path, Client(cluster.address), workers=2)
-    run.hold("step-2", "step-3")
+def test_ranks_on_two_nodes_take_a_change_stop_resume_and_outlive_a_node(
+    cluster, undisturbed, server, tmp_path
+):
+    # The warm-up halves this rate in step 1. It equals the undisturbed run only if `set` does so
+    # for all later steps.
+    run = GatedRun(tmp_path, Client(cluster.address), workers=2, lr=6e-3, warmup_steps=2)
+    server.reward = run.letters
+    run.hold("step-1", "step-2", "step-3")
     run.job = parley("submit", run.config, "--no-wait").stdout.strip()
     (tmp_path / "rules.py").rename(tmp_path / "away")  # The job has its own copy.
-    run.arrive("step-2")
+    run.arrive("step-1")
     assert len(set(run.nodes("policy"))) == 2
+    trainers = run.workers("policy")
+
+    (tmp_path / "broken.py").write_text("def rule(prompt, response): return 1 / 0")
+    broken = parley(
+        "set", run.job, "rewards.letters.function=broken.py:rule", cwd=tmp_path, status=2
+    )
+    assert "ZeroDivisionError" in broken.stderr
+    swap = f"rewards.letters={{kind: http, url: '{server.url}/score', request_timeout: 900}}"
+    [swapped] = run.queue(
+        lambda: parley("set", run.job, swap, "policy.lr=3e-3"), until_logged="After this step"
+    )
+    run.release("step-1")
+    assert "From step 2 on:\n" in swapped.result().stdout
+    run.arrive("step-2")
+    assert run.workers("policy") == trainers
 
     status = json.loads(parley("status", run.job, "--json").stdout)
     assert (status["state"], status["step"], status["steps"]) == ("running", 1, STEPS)
     assert status["reward"] == pytest.approx(run.column("reward/mean")[0])
     assert status["roles"]["policy"]["workers"] == 2
     assert 0 < status["roles"]["policy"]["time_share"] <= 1
+    assert status["seconds_left"] == pytest.approx(3 * run.column("time/step")[0])
     assert "step 1/4" in parley("logs", run.job).stdout
 
     [stopped] = run.queue(lambda: parley("stop", run.job))
     run.release("step-2")
     assert "stopped after step 2" in stopped.result().stdout
+    [listed] = (row.split() for row in parley("jobs").stdout.splitlines() if run.job in row)
+    assert (listed[1], listed[-1]) == ("stopped", str(run.dir))
 
     (tmp_path / "away").rename(tmp_path / "rules.py")
     run.submit()
     run.arrive("step-3")
+    server.requests.clear()
     victim = next(node for node in run.nodes("policy") if node in WORKERS)
     cluster.kill(victim)
     run.hold("step-4")
@@ -146,6 +177,8 @@ def test_ranks_on_two_nodes_stop_resume_and_outlive_a_node(cluster, undisturbed,
 
     run.succeed()
     assert "going on after step 2" in parley("logs", run.job, "--follow").stdout
+    assert sum(len(each.body["samples"]) for each in server.requests) >= 8  # All of step 4.
+    assert [e["step"] for e in run.lines("events") if e["kind"] == "change"] == [1]
     assert_same(run, undisturbed())
 
 
@@ -202,6 +235,11 @@ def test_submit_follows_a_supervised_job_whose_paths_are_relative(cluster, tmp_p
     assert "no node of the cluster has a GPU now" in done.stdout
     assert "step 2/2" in done.stdout
     assert (folder / "out" / "model" / "model.safetensors").is_file()
+
+    (folder / "rows.jsonl").unlink()
+    again = InProcess({"run": {"dir": str(folder / "out")}}, stage)
+    again.config = again.dir / "config.yaml"
+    assert again.finish("run.steps=3").column("step") == [1, 2, 3]
 
 
 def test_a_secret_stays_with_the_client_and_the_job_says_that_it_lacks_it(

@@ -27,6 +27,7 @@ ON_GPUS = yaml.safe_load((ROOT / "docker/compose.gpu.yaml").read_text())["servic
 CLAIM = yaml.safe_load((ROOT / "docker/volume.yaml").read_text())
 RAYJOB = yaml.safe_load((ROOT / "docker/rayjob.yaml").read_text())
 DOCS = (ROOT / "docs/cluster.md").read_text()
+JOBS = (ROOT / "docs/jobs.md").read_text()
 
 
 @functools.cache
@@ -104,7 +105,7 @@ def test_the_rayjob_runs_a_valid_config_in_a_folder_that_every_pod_mounts():
         assert Path(config.run.dir).is_relative_to(mount["mountPath"])
 
 
-@pytest.mark.parametrize("line", re.findall(r"^(?:parley|ray start) .*", DOCS, re.M))
+@pytest.mark.parametrize("line", re.findall(r"^(?:parley|ray start) .*", DOCS + JOBS, re.M))
 def test_the_manuals_commands_exist(line, monkeypatch):
     monkeypatch.setenv("RAY_API_SERVER_ADDRESS", "http://127.0.0.1:8265")
     given = parse(line)

@@ -36,6 +36,26 @@ def test_a_ppo_run_gets_its_curves_times_events_and_bridge_costs(tmp_path):
     assert texts(page, ".//*[@class='healthy']") == ["No warnings."]
 
 
+def test_a_change_is_marked_before_the_first_step_that_was_trained_with_it(tmp_path):
+    events = [
+        {"step": 10, "kind": "change", "message": "first"},
+        {"step": 30, "kind": "change", "message": "<b>second"},
+        {"step": 20, "kind": "recovery"},
+    ]
+    page = report(write_run(tmp_path / "a", metrics=healthy_metrics(), events=events))
+    chart = page.find(".//figure[@data-metric='kl']")
+    marks = [line for line in chart.iter("line") if "change" in line.get("class", "")]
+    assert [texts(mark, "title") for mark in marks] == [
+        ["From step 11: first"],
+        ["From step 21: <b>second"],
+    ]
+    ticks = {
+        text.text: float(text.get("x")) for text in chart.iter("text") if text.get("class") == "x"
+    }
+    step = (ticks["20"] - ticks["10"]) / 10
+    assert float(marks[1].get("x1")) == pytest.approx(ticks["20"] + step / 2, abs=0.2)
+
+
 def test_a_point_lies_where_the_axes_say(tmp_path):
     lines = [{"step": 10, "loss": 3.0}, {"step": 20, "loss": 1.0}]
     page = report(write_run(tmp_path / "sft", {"model": "tiny"}, metrics=lines))

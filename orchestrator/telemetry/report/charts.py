@@ -65,6 +65,15 @@ class Trace:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """A place on the axis of steps at which a run's settings changed."""
+
+    run: int
+    step: float
+    text: str
+
+
+@dataclass(frozen=True)
 class Chart:
     WIDTH: ClassVar = 380
     HEIGHT: ClassVar = 200
@@ -76,6 +85,7 @@ class Chart:
     x: Axis
     y: Axis
     traces: list[Trace]
+    marks: Sequence[Mark] = ()
 
 
 def draw(

@@ -1,13 +1,14 @@
 """What the report shows: which charts, which headline figures, and the tables' numbers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from actors.types.episode import COUNTS
 from orchestrator.config.schema import REWARD_SUMMARIES
 from orchestrator.telemetry.eval_figures import by_value, pass_names, stderr_key
-from orchestrator.telemetry.report.charts import Chart, draw, ends
+from orchestrator.telemetry.report.charts import Chart, Mark, draw, ends
 from orchestrator.telemetry.report.runs import Run
 
 # A chart's (metric, title, note). One that no run has values for is left out.
@@ -75,6 +76,7 @@ _HEADLINES = {
 _FLOORS = {"critic/explained_variance": -1.0}
 _MOST_OF_A_KIND = 12
 """Charts of ages, of logged keys, or of a column's values."""
+_MOST_MARKS = 20
 BRIDGE_COLUMNS = {
     "cut": "Cut to fit",
     "overflows": "Too long",
@@ -182,7 +184,22 @@ def chart(runs: Sequence[Run], key: str, title: str, note: str) -> Chart | None:
     }
     if any(key in run.noise for run in runs):
         note += "; rounding noise is drawn as 0"
-    return draw(key, title, note, points, errors=errors) if points else None
+    if not points:
+        return None
+    drawn = draw(key, title, note, points, errors=errors)
+    marks = (mark for number in points for mark in _marks(runs[number], number))
+    return replace(drawn, marks=[mark for mark in marks if drawn.x.low < mark.step < drawn.x.high])
+
+
+def _marks(run: Run, number: int) -> list[Mark]:
+    """Each before the first step that has the change. Steps that were redone later have it too."""
+    marks, earliest = list[Mark](), np.inf
+    for event in reversed(run.events):
+        earliest = min(earliest, event["step"])
+        if event.get("kind") == "change" and len(marks) < _MOST_MARKS:
+            text = f"From step {earliest + 1}: {event.get('message')}"
+            marks.append(Mark(number, earliest + 0.5, text))
+    return marks[::-1]
 
 
 def idle_charts(runs: Sequence[Run]) -> list[Chart]:

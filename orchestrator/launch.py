@@ -36,6 +36,7 @@ from orchestrator.plan.sizing import Sizes
 from orchestrator.run import sizes, standalone
 from orchestrator.run.recovery import Recovery
 from orchestrator.run.runner import Runner
+from orchestrator.run.settings import Settings
 from orchestrator.run.signals import Signals
 from orchestrator.stages.passing import what_passes
 from orchestrator.stages.ppo import PPO
@@ -47,11 +48,12 @@ from orchestrator.telemetry.folder import EXPORTED, RunFolder
 from orchestrator.telemetry.journal import Journal
 
 
-def launch(config: JobConfig) -> int | None:
+def launch(given: JobConfig) -> int | None:
     """Run, or resume, any stage. Returns the number of the signal that stopped it, if one did."""
     signals = Signals()
     signals.install()
-    preflight = check(config)
+    settings = Settings(given)
+    preflight = check(config := settings.current)
     _refuse(preflight)
     with RunFolder.open(config.run.dir, config.store()) as folder:
         checkpoint = _resume_point(preflight, folder)
@@ -64,6 +66,7 @@ def launch(config: JobConfig) -> int | None:
             return None
         mirror.claim(folder)
         journal = Journal(folder, config)
+        settings.announce(journal, checkpoint)
         with journal.opened():
             for warning in preflight.warnings:
                 journal.warn(warning, warning)
@@ -79,7 +82,7 @@ def launch(config: JobConfig) -> int | None:
                     stage, fleet, journal, preflight.provenance(), config.checkpoint
                 )
                 cluster.run(
-                    Runner(config, stage, fleet, journal, recovery, signals).run(checkpoint)
+                    Runner(settings, stage, fleet, journal, recovery, signals).run(checkpoint)
                 )
             mirror.upload_records(folder)
     return signals.received
@@ -173,7 +176,9 @@ def _stage(config: JobConfig, preflight: Preflight, fleet: Fleet, journal: Journ
     train, held_out = preflight.train, preflight.held_out
     assert train is not None
     if isinstance(config, TrainConfig):
-        return PPO(config, _roles(config, preflight, fleet, journal), train, held_out, journal)
+        assert isinstance(preflight.config, TrainConfig)  # Only the roles need the plan's sizes.
+        roles = _roles(config, preflight, fleet, journal)
+        return PPO(preflight.config, roles, train, held_out, journal)
     if isinstance(config, SftConfig):
         codec = SupervisedCodec(preflight.roles["model"].vocabulary, config)
         return Sft(config, sft_client(fleet, config), train, held_out, journal.timeline, codec)

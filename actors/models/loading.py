@@ -67,7 +67,8 @@ def load_language_model(
         embeddings = [*pretrained.get_input_embeddings().parameters(), *output_layer.parameters()]
         _freeze_towers(pretrained, output_layer)
         _prepare(role, pretrained, config, embeddings if grow else [])
-    head = TokenHead(output_layer, vocab_size, squash.at(temperature))
+    head = TokenHead(output_layer, vocab_size, squash)
+    head.set_temperature(temperature)
     model = LanguageModel(pretrained, checkpoint.source, config, head, hidden_factor)
     return model.train(not isinstance(config, FrozenConfig))
 

@@ -44,7 +44,10 @@ class TokenHead(nn.Module):
     def __init__(self, output_layer: nn.Linear, vocab_size: int, squash: Squash) -> None:
         super().__init__()
         self.weight, self.bias = output_layer.weight, output_layer.bias
-        self.vocab_size, self.squash = vocab_size, squash
+        self.vocab_size, self.squash, self._own_squash = vocab_size, squash, squash
+
+    def set_temperature(self, temperature: float) -> None:
+        self.squash = self._own_squash.at(temperature)
 
     def forward(self, hidden: Tensor, targets: Tensor, entropy_grad: bool) -> tuple[Tensor, Tensor]:
         """[reads, width], [reads] -> log-probs of the targets and entropies, [reads] in fp32."""

@@ -11,7 +11,7 @@ from actors.config import WorkersConfig
 from actors.errors import RunError
 from actors.progress import report_progress
 from actors.rewards.columns import missing_columns
-from actors.settings import REQUIRED, FromEnvironment
+from actors.settings import REQUIRED, FromEnvironment, bounded
 from actors.types.score import Score
 from actors.types.transcript import Row, Transcript
 
@@ -36,6 +36,9 @@ class RewarderConfig(WorkersConfig):
     """Score only rows whose column has this value, or one of these: `{task: [maths, code]}`."""
     on_error: Fallback = "fail"
     """When a sample cannot be scored: `fail`, `drop` it, or use this number as its score."""
+    version: int = bounded(0, at_least=0)
+    """With another number, the statistics of `normalize` and the choice of the best step begin
+    anew. `parley set` raises it when it replaces the rewarder."""
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()

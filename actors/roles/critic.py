@@ -28,12 +28,12 @@ class Critic(Trainer):
         self._clip = loss.value_clip
         dtype = weights_dtype(config)
         model = load_value_model("critic", config, seed=seed, dtype=dtype, deferred=True)
-        head_lr = config.head_lr
-        if head_lr is None and model.new_head:
-            head_lr = 10 * config.lr
-        super().__init__("critic", model, config, world, head_lr)
+        super().__init__("critic", model, config, world, _head_lr(config, model.new_head))
         if model.new_head:
             self._standardize(self.codec.vocabulary, Standardizer.for_values)
+
+    def reconfigure(self, config: CriticConfig) -> None:
+        self.set_rates(config.lr, _head_lr(config, self.model.new_head))
 
     def notes(self) -> list[str]:
         head = ["has a new value head, which this run trains"] if self.model.new_head else []
@@ -61,3 +61,7 @@ class Critic(Trainer):
 
         sequences = [self.codec.sequences(item.example.transcript) for item in batch]
         return self.optimize(sequences, loss, lr_scale)
+
+
+def _head_lr(config: CriticConfig, is_new: bool) -> float:
+    return config.lr * (10 if is_new else 1) if config.head_lr is None else config.head_lr

@@ -52,6 +52,10 @@ class Policy(Trainer):
             model, self.engine.gathered, resolve_dtype(config.dtype), rollout
         )
 
+    def reconfigure(self, lr: float, temperature: float) -> None:
+        self.set_rates(lr)
+        self.model.token_head.set_temperature(temperature)
+
     def logprobs(self, transcripts: Sequence[Transcript]) -> list[Floats]:
         return by_episode(self.infer, [self.codec.sequences(each) for each in transcripts])
 

@@ -37,6 +37,9 @@ class Reference(Offloadable):
         notes: list[str] = self.model.notes()
         return notes
 
+    def set_temperature(self, temperature: float) -> None:
+        self.model.token_head.set_temperature(temperature)
+
     def logprobs(self, transcripts: Sequence[Transcript]) -> list[ReferenceLogprobs | Dropped]:
         return reference_logprobs(self.codec, self._infer, transcripts, self.config.on_overflow)
 

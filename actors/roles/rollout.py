@@ -75,6 +75,11 @@ class Rollout:
             )
         return notes
 
+    def set_sampling(self, sampling: Sampling) -> None:
+        """No response under way may be wanted any more."""
+        self._sampling = sampling
+        self.engine.set_temperature(sampling.temperature)
+
     def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
         self.engine.connect(channels)
 

@@ -33,5 +33,8 @@ class ServedTeacher:
             found[index] = ReferenceLogprobs(logprobs, spans, total_counts(sequences, seconds))
         return [found[index] for index in range(len(transcripts))]
 
+    def set_temperature(self, temperature: float) -> None:
+        """A server's log-probs are always at 1."""
+
     def close(self) -> None:
         self._server.close()

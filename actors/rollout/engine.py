@@ -61,6 +61,9 @@ class InferenceEngine(Protocol):
     def abort(self) -> list[Generation]:
         """Give up every generation. If the engine is `interruptible`, each has all its actions."""
 
+    def set_temperature(self, temperature: float) -> None:
+        """That of the log-probs."""
+
     def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
         """Join a channel, as that member, from each of the engine's devices."""
 

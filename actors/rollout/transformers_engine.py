@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, compress
 
@@ -63,6 +64,9 @@ class TransformersEngine(Offloadable):
         head.forward = partial(_logits_in_fp32, head)
         # A model's own defaults, such as a repetition penalty, would change the distribution.
         self.model.pretrained.generation_config = GenerationConfig()
+
+    def set_temperature(self, temperature: float) -> None:
+        self._config = replace(self._config, temperature=temperature)
 
     def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
         self._receiver.connect(*channels[0])

@@ -5,7 +5,7 @@ import itertools
 import os
 import sysconfig
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any, get_args
 
@@ -163,6 +163,10 @@ class VllmEngine:
         else:
             # vLLM reads the path only if it has lost the adapter, and then fails.
             self._adapter = LoRARequest("policy", ADAPTER_ID, os.devnull)
+
+    def set_temperature(self, temperature: float) -> None:
+        self._config = replace(self._config, temperature=temperature)
+        self._llm.collective_rpc("set_temperature", args=(temperature,))
 
     def connect(self, channels: Sequence[tuple[ChannelInfo, int]]) -> None:
         members = [(asdict(info), member) for info, member in channels]

@@ -110,9 +110,13 @@ class Extension:
                 return None
             logits = logits.float()
             logits[..., vocab_size:] = -torch.inf
-            return logits if temperature == 1 else logits.div_(temperature)
+            return logits if self._temperature == 1 else logits.div_(self._temperature)
 
         model.compute_logits = shaped
+        self.set_temperature(temperature)
+
+    def set_temperature(self, temperature: float) -> None:
+        self._temperature = temperature
 
     def discard_cache(self) -> None:
         """On a CPU, the cache then takes only as much memory as the next requests fill."""

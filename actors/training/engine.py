@@ -149,6 +149,10 @@ class TrainingEngine:
         """Add to the gradient of a loss that is the sum over all ranks and micro-batches."""
         self._engine.backward(loss * self.world.size, scale_wrt_gas=False)  # Ranks are averaged.
 
+    @property
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return self._adam.param_groups
+
     def step(self, lr_scale: float) -> float:
         """Apply the gradient, and return its norm: NaN if fp16 overflowed and nothing changed."""
         self._detach_saves()

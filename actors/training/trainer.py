@@ -69,6 +69,11 @@ class Trainer:
         states = self.model.sample_states(self.engine, sequences)
         self.model.standardizer = fit(self.engine.broadcast(states))
 
+    def set_rates(self, lr: float, head_lr: float | None = None) -> None:
+        """The peaks, from the next update on."""
+        for group in self.engine.parameter_groups:
+            group["peak_lr"] = head_lr if group["is_head"] else lr
+
     def notes(self) -> list[str]:
         notes: list[str] = self.model.notes()
         return notes
@@ -241,10 +246,12 @@ def _parameter_groups(
     model: Any, config: TrainerConfig, head_lr: float | None
 ) -> list[dict[str, Any]]:
     head = set(model.head.parameters()) if head_lr is not None else set()
-    groups: dict[tuple[float | None, float], list[nn.Parameter]] = {}
+    groups: dict[tuple[bool, float], list[nn.Parameter]] = {}
     for parameter in model.parameters():
         if parameter.requires_grad:
-            lr = head_lr if parameter in head else config.lr
             decay = config.weight_decay if parameter.ndim > 1 else 0.0
-            groups.setdefault((lr, decay), []).append(parameter)
-    return [{"params": ps, "lr": lr, "weight_decay": decay} for (lr, decay), ps in groups.items()]
+            groups.setdefault((parameter in head, decay), []).append(parameter)
+    return [
+        {"params": ps, "lr": head_lr if own else config.lr, "weight_decay": decay, "is_head": own}
+        for (own, decay), ps in groups.items()
+    ]

@@ -191,6 +191,9 @@ class TimedCluster:
         self.wakes: list[str] = []
         """The roles that took over a shared GPU, in order."""
 
+    def admit(self, role: str, config: WorkersConfig) -> None:
+        raise NotImplementedError
+
     async def reserve(self, workers: Mapping[str, int]) -> None:
         pass
 

@@ -115,11 +115,14 @@ class RewardMix:
         return RewardMix(raw, self.unfinished_penalty)
 
     def state(self) -> dict[str, Any]:
-        return {name: asdict(moments) for name, moments in self.moments.items()}
+        return {self._stored_as(name): asdict(moments) for name, moments in self.moments.items()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """A rewarder that the state does not know starts afresh."""
-        self.moments = {name: Moments(**state.get(name, {})) for name in self.moments}
+        self.moments = {n: Moments(**state.get(self._stored_as(n), {})) for n in self.moments}
+
+    def _stored_as(self, name: str) -> str:
+        return f"{name} version {version}" if (version := self.configs[name].version) else name
 
     def _fallback(self, name: str, score: Score, row: Row) -> float | None:
         """The number that stands in for a failed score, or None to drop the sample."""

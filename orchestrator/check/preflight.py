@@ -98,7 +98,8 @@ class Preflight:
         except InputError as error:
             raise InputError(f"{role}: {error}") from None
         self.roles[role] = RolePreflight(config, vocabulary)
-        if role.startswith("teachers."):  # No stored state depends on one, so a resume may swap it.
+        # No stored state depends on a teacher, or on a rewarder of another version.
+        if role.startswith("teachers.") or vars(config).get("version"):
             return vocabulary
         prefix = "" if role == "model" else f"{role}."
         self.identity[f"{prefix}model"] = model_identity(source)

@@ -40,6 +40,10 @@ class CriticClient(SampleTrainerClient["Critic"]):
         self._config = config
         self._steps = run.steps
 
+    def reconfigure(self, config: CriticConfig, run: RunConfig) -> None:
+        self._config, self._steps = config, run.steps
+        self.group.adjust(lambda critic: critic.reconfigure(config))
+
     async def values(self, batch: Sequence[Sample]) -> list[Reading[Values] | Dropped]:
         async with self.group.turn("values"):
             return await self._read(lambda critic, own: readings(critic.values(own)), batch)

@@ -41,6 +41,10 @@ class PolicyClient(SampleTrainerClient["Policy"]):
         self._steps = run.steps
         self._precision: str | None = None
 
+    def reconfigure(self, config: PolicyConfig, temperature: float, run: RunConfig) -> None:
+        self._config, self._steps = config, run.steps
+        self.group.adjust(lambda policy: policy.reconfigure(config.lr, temperature))
+
     async def is_fp32(self) -> bool:
         if self._precision is None:
             self._precision = (await self.group.each(lambda policy: policy.precision()))[0]

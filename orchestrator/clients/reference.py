@@ -56,6 +56,9 @@ class ReferenceClient(RoleQueue["Reference | ServedTeacher", Sample, Found]):
         template = config.prompt_template if isinstance(config, TeacherConfig) else None
         self._briefing = Briefing(role, template).transcript if template else None
 
+    def reconfigure(self, temperature: float) -> None:
+        self._group.adjust(lambda reference: reference.set_temperature(temperature))
+
     def clear(self) -> None:
         super().clear()
         if self._silence:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from actors.config import PolicyConfig, RolloutConfig
 from actors.rendezvous import World
 from actors.types.sample import Sample
-from actors.types.trajectory import Key, Request, Trajectory
+from actors.types.trajectory import Key, Request, Sampling, Trajectory
 from actors.types.transcript import Row
 from orchestrator.clients.policy import PolicyClient
 from orchestrator.clients.queue import Entry, RoleQueue
@@ -53,6 +53,10 @@ class RolloutClient(RoleQueue["Rollout", Request, Sample]):
 
     def end_episode(self, key: Key) -> None:
         self._homes.pop(key[:3], None)
+
+    def reconfigure(self, config: RolloutConfig) -> None:
+        sampling = Sampling(config.temperature, config.top_p, config.top_k)
+        self._group.adjust(lambda engine: engine.set_sampling(sampling))
 
     def clear(self) -> None:
         super().clear()

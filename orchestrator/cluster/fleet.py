@@ -1,8 +1,9 @@
 """All the groups of a run."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -30,6 +31,10 @@ class Fleet:
         self.trainers: dict[str, TrainerGroup[Any]] = {}
         self.replicas: dict[str, ReplicaGroup[Any]] = {}
         self.keepers = Keepers(site.cluster)
+        self.candidates: dict[str, ReplicaGroup[Any]] = {}
+        """Groups that are yet to join the run, or to replace the one of their name."""
+        self.run_dir = site.logs.parent
+        self._serials = itertools.count(2)
         self._site = site
         self._initial_sizes = sizes
         self._devices: dict[str, DeviceLock] = {}
@@ -49,6 +54,47 @@ class Fleet:
         group = ReplicaGroup(name, config, build, imports, self._site, self._device(name))
         self.replicas[name] = group
         return group
+
+    def add_candidate(
+        self, name: str, config: WorkersConfig, build: Build[R], imports: Sequence[str] = ()
+    ) -> ReplicaGroup[R]:
+        self.cluster.admit(place := f"{name}#{next(self._serials)}", config)
+        site = replace(self._site, events=_Unheard(), timer=_Unheard())
+        group = ReplicaGroup(name, config, build, imports, site, self._device(place), place)
+        self.candidates[name] = group
+        return group
+
+    def promote(self, roles: Collection[str]) -> list[ReplicaGroup[Any]]:
+        """The candidates join. Returns the groups that they replace, and those not in `roles`."""
+        leaving = [name for name in self.replicas if name in self.candidates or name not in roles]
+        for name in leaving:
+            self._site.events.workers_changed(name, [])
+        retired = [self.replicas.pop(name) for name in leaving]
+        while self.candidates:
+            name, group = self.candidates.popitem()
+            self.replicas[name] = group
+            group.report_to(self._site)
+        return retired
+
+    async def retire(self, groups: Collection[ReplicaGroup[Any]] = ()) -> None:
+        """End these groups and any candidates, and give back their room."""
+        groups, self.candidates = [*groups, *self.candidates.values()], {}
+        try:
+            await _close(groups)
+        finally:
+            for group in groups:
+                group.stop()
+            self.trim()
+
+    async def reserve(self, sizes: Mapping[str, int]) -> None:
+        await self.cluster.reserve(self._by_place(sizes))
+
+    def trim(self) -> None:
+        self.cluster.trim(self._by_place(self.sizes))
+
+    def _by_place(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        candidates = {group.place: group.size for group in self.candidates.values()}
+        return {self.groups[name].place: size for name, size in sizes.items()} | candidates
 
     def _device(self, role: str) -> DeviceLock:
         colocation = colocation_of(role, self.cluster.colocations)
@@ -79,7 +125,7 @@ class Fleet:
 
     async def start(self) -> None:
         """All processes start side by side. Only loading a model may have to wait."""
-        await self.cluster.reserve(self.sizes)
+        await self.reserve(self.sizes)
         for group in self.groups.values():
             group.prestart()
         last = list(filter(self._needs_quiet, self.groups.values()))
@@ -96,15 +142,29 @@ class Fleet:
 
     async def close(self) -> None:
         """Let roles release what they hold. The run is saved, so a failure costs nothing."""
-        workers = (worker for group in self.replicas.values() for worker in group.workers)
-        closing = (
-            worker.ask(lambda host: host.hook("close")) for worker in workers if worker.ready
-        )
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), _CLOSING)
+        await _close([*self.replicas.values(), *self.candidates.values()])
 
     def stop(self) -> None:
-        for group in self.groups.values():
+        for group in (*self.groups.values(), *self.candidates.values()):
             group.stop()
         self.keepers.stop()
-        self.cluster.trim(dict.fromkeys(self.groups, 0))
+        self.cluster.trim({})
+
+
+async def _close(groups: Collection[ReplicaGroup[Any]]) -> None:
+    workers = (worker for group in groups for worker in group.workers if worker.ready)
+    closing = (worker.ask(lambda host: host.hook("close")) for worker in workers)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), _CLOSING)
+
+
+class _Unheard:
+    """A candidate's events and times, which are no part of the run."""
+
+    def _ignore(self, *_: Any, **__: Any) -> None:
+        pass
+
+    note = event = workers_changed = worked = watch = _ignore
+
+    def span(self, track: str, name: str) -> AbstractContextManager[None]:
+        return nullcontext()

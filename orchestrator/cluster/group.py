@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -67,9 +67,12 @@ class WorkerGroup(Generic[R]):
         imports: Sequence[str],
         site: Site,
         device: DeviceLock,
+        place: str | None = None,
     ) -> None:
         """A process imports the modules `imports` before it waits for its turn to load."""
         self.name = name
+        self.place = place or name
+        """What the cluster calls it. One that replaces another stands beside it for a while."""
         self.config = config
         self.size = config.workers
         self.workers: list[Worker[R]] = []
@@ -80,9 +83,20 @@ class WorkerGroup(Generic[R]):
         self._device = device
         self.offloads = device.offloads
         """It leaves its GPUs whenever another role takes a turn."""
-        self._need = colocation_of(name, site.cluster.colocations).needs[name]
+        self._need = colocation_of(self.place, site.cluster.colocations).needs[self.place]
         self._working = False
+        self._adjustment: Callable[[R], None] | None = None
+        self._adjusted = False
         site.timer.watch(name, self._report_work)
+
+    def adjust(self, adjustment: Callable[[R], None]) -> None:
+        """Every worker does this before its next turn, and every new one once it has loaded."""
+        self._adjustment, self._adjusted = adjustment, False
+
+    def report_to(self, site: Site) -> None:
+        self._site = site
+        site.timer.watch(self.name, self._report_work)
+        site.events.workers_changed(self.name, [worker.process for worker in self.workers])
 
     @property
     def whole(self) -> bool:
@@ -108,6 +122,10 @@ class WorkerGroup(Generic[R]):
     async def turn(self, activity: str) -> AsyncIterator[None]:
         """Hold the group's devices."""
         async with self._device.held_by(self):
+            if self._adjustment and not self._adjusted:
+                ready = (worker for worker in self.workers if worker.ready)
+                await together(_unless_lost(worker.call(self._adjustment)) for worker in ready)
+                self._adjusted = True
             for worker in self.workers:
                 worker.work, worker.phase = Work(), activity
             self._working = activity != "sync"  # That is waiting, and has a phase of its own.
@@ -193,7 +211,7 @@ class WorkerGroup(Generic[R]):
         """A process in the rank's place that has done its imports, and holds no role yet."""
         site, imports = self._site, self._imports
         on_cpu = self._need.computes and not self._need.gpus
-        worker: Worker[R] = await site.cluster.spawn(self.name, rank, self.config.timeout)
+        worker: Worker[R] = await site.cluster.spawn(self.place, rank, self.config.timeout)
         try:
             await worker.prepare(site.logs / f"{self.name}-{rank}.log", on_cpu)
             await worker.ask(lambda host: host.preload(imports), at_least=_LOADING)
@@ -219,4 +237,12 @@ class WorkerGroup(Generic[R]):
 
     async def _load(self, worker: Worker[R], world: World) -> list[str]:
         build = partial(self._build, replace(self.config, workers=self.size), world)
-        return await worker.ask(lambda host: host.start(build), at_least=_LOADING)
+        notes = await worker.ask(lambda host: host.start(build), at_least=_LOADING)
+        if self._adjustment:
+            await worker.call(self._adjustment)
+        return notes
+
+
+async def _unless_lost(call: Awaitable[None]) -> None:
+    with suppress(WorkerLost):  # The group's next call finds it among the `losses`.
+        await call

@@ -69,12 +69,18 @@ class InProcessCluster:
     def __init__(self, roles: Mapping[str, WorkersConfig]) -> None:
         import torch
 
-        # Nothing is reserved or offloaded, and the roles that compute take turns.
-        needs = {name: Need(0, None, Need.of(each, False).computes) for name, each in roles.items()}
-        self.colocations = [Colocation(name, {name: need}) for name, need in needs.items()]
+        self.colocations: list[Colocation] = []
         self._gpus = ["0"] if torch.cuda.is_available() else []
-        self._roles = roles
+        self._roles: dict[str, WorkersConfig] = {}
         self._calls: _Calls = SimpleQueue()
+        for role, config in roles.items():
+            self.admit(role, config)
+
+    def admit(self, role: str, config: WorkersConfig) -> None:
+        """Nothing is reserved or offloaded, and the roles that compute take turns."""
+        self._roles[role] = config
+        need = Need(0, None, Need.of(config, False).computes)
+        self.colocations.append(Colocation(role, {role: need}))
 
     def nodes(self) -> list[Node]:
         """A GPU gets no plan, because these roles do not leave it between their turns."""

@@ -18,6 +18,7 @@ from actors.errors import InputError, RunError
 from orchestrator.cluster.ray_worker import RayWorker
 from orchestrator.cluster.survey import with_gpu_memory
 from orchestrator.plan import placement as plan
+from orchestrator.plan.joining import join
 
 _SETTLING = 3.0  # Seconds in which Ray learns that resources were given back.
 _PLACING = 20.0  # Seconds in which Ray makes a reservation for which there is room.
@@ -55,6 +56,10 @@ class RayCluster:
 
     def nodes(self) -> list[plan.Node]:
         return with_gpu_memory(_nodes())
+
+    def admit(self, role: str, config: WorkersConfig) -> None:
+        colocation = join(self.colocations, role, config, "GPU" in ray.cluster_resources())
+        self._slots.setdefault(colocation.name, [])
 
     async def reserve(self, workers: Mapping[str, int]) -> None:
         wanted = [

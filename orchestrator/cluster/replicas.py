@@ -6,6 +6,8 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import TypeVar
 
+from actors.config import WorkersConfig
+from actors.rendezvous import World
 from orchestrator.cluster.group import WorkerGroup
 from orchestrator.cluster.tasks import together
 from orchestrator.cluster.worker import WorkerLost
@@ -32,6 +34,12 @@ class ReplicaGroup(WorkerGroup[R]):
         async with self.turn("resize"), self._changing:
             self.size = size
             await self._repair([])
+
+    async def reload(self, config: WorkersConfig) -> None:
+        """Build the role anew in the same processes. They must be idle."""
+        self.config = config
+        await together(worker.ask(lambda host: host.hook("close")) for worker in self.workers)
+        await together(self._load(worker, World()) for worker in self.workers)
 
     async def _repair(self, earlier: list[WorkerLost]) -> None:
         began, story, lost, size = time.monotonic(), None, self.losses, self.size

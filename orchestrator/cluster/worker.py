@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from actors.config import WorkersConfig
 from actors.errors import RunError
 from actors.work import Work
 from orchestrator.cluster.host import Host
@@ -102,6 +103,9 @@ class Cluster(Protocol):
 
     def nodes(self) -> list[Node]:
         """What is free on each, and how large its GPUs are."""
+
+    def admit(self, role: str, config: WorkersConfig) -> None:
+        """Add a role to the `colocations`."""
 
     async def reserve(self, workers: Mapping[str, int]) -> None:
         """Make room for roles of these sizes: for all of them, or none and an InputError."""

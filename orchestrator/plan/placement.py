@@ -56,7 +56,7 @@ class Colocation:
         return int(self.gpus / gpus + 1e-9) if gpus else 1
 
     def slots(self, workers: Mapping[str, int]) -> int:
-        return max(math.ceil(workers[role] / self.seats(role)) for role in self.needs)
+        return max(math.ceil(workers.get(role, 0) / self.seats(role)) for role in self.needs)
 
     def describe(self, slots: int) -> str:
         labels = "".join(f", {key}={value}" for key, value in self.labels.items())

@@ -93,6 +93,9 @@ class Buffer:
         )
         return {"cursor": self._cursor, "in_flight": whole if stale else None}
 
+    def reconfigure(self, pipeline: Pipeline, config: TrainConfig) -> None:
+        self.pipeline, self._config = pipeline, config
+
     def abandon(self) -> None:
         """Stop all work. Only a next step whose samples are all there stays, for `state`."""
         self.pipeline.clear()

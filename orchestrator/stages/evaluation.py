@@ -135,6 +135,7 @@ def _settings(config: TrainConfig) -> tuple[object, ...]:
     # These count only where they are set, so that a run without them keeps its digest.
     optional: dict[str, object]
     optional = {"top_k": sampling.top_k, "more samples": config.eval.samples_per_prompt - 1}
+    optional["versions"] = [each.version for each in rewarders if each.version]
     if environment := config.environment:
         code = [Path(reference).name for _, reference in environment.references()]
         optional["environment"] = code, environment.args, environment.max_turns

@@ -13,6 +13,7 @@ from orchestrator.algorithm.returns import groups
 from orchestrator.algorithm.rewards import RewardMix
 from orchestrator.checkpoint.best import Evaluation
 from orchestrator.clients.queue import by_key
+from orchestrator.clients.rewarder import RewarderClient
 from orchestrator.clients.trainer import Trained
 from orchestrator.cluster.tasks import both
 from orchestrator.config.schema import TrainConfig
@@ -52,7 +53,9 @@ class PPO:
         self.policy, self.critic, self.pipeline = roles
         self.trainers = [trainer for trainer in (self.policy, self.critic) if trainer]
         self.evaluates = bool(held_out)
-        self.held_out = held_out
+        self.prompts, self.held_out = prompts, held_out
+        self.recent: Sequence[Sample] = ()
+        """A few of the latest samples, on which a new rewarder is tried."""
         self.journal = journal
         self.buffer = Buffer(self.pipeline, prompts, config)
         self.mix = RewardMix.of(config)
@@ -69,6 +72,9 @@ class PPO:
             await self.buffer.update_weights(version=step - 1)
         with phase("generate"):
             sampled = await self.buffer.sampled()
+        self.recent = [
+            s for s in sampled[:: len(sampled) // 16 or 1] if not s.dropped
+        ] or self.recent
         with phase("score"):
             scored = await self._with_scores_and_values(sampled)
         scored, rewards = self.mix.reward(scored)
@@ -149,14 +155,37 @@ class PPO:
         return kl.overspent(self.last.kl, self.config.algorithm)
 
     async def state(self) -> dict[str, Any]:
-        return asdict(self.last) | await self.buffer.state()
+        configured = {"configured_kl_coef": self.config.algorithm.kl_coef}
+        return asdict(self.last) | configured | await self.buffer.state()
+
+    async def reconfigure(
+        self, config: TrainConfig, rewarders: Mapping[str, RewarderClient]
+    ) -> None:
+        """Groups that ran ahead start again if they would now be sampled or scored otherwise."""
+        old, state = self.config, await self.state()
+        resamples = config.rollout != old.rollout
+        if again := resamples or (config.rewards, config.run) != (old.rewards, old.run):
+            self.buffer.abandon()
+        roles = Roles(self.policy, self.critic, self.pipeline).reconfigured(config, rewarders)
+        self.config, self.pipeline, self.mix = config, roles.pipeline, RewardMix.of(config)
+        self.buffer.reconfigure(self.pipeline, config)
+        self._restore_own(state)
+        if again:
+            self.buffer.restore(
+                self.journal.step, state | {"in_flight": None} if resamples else state
+            )
 
     def abandon(self) -> None:
         self.buffer.abandon()
 
     def restore(self, step: int, state: Mapping[str, Any]) -> None:
+        self._restore_own(state)
+        self.buffer.restore(step, state)
+
+    def _restore_own(self, state: Mapping[str, Any]) -> None:
         algorithm = self.config.algorithm
-        adapted = state.get("kl_coef") if algorithm.kl_target else None
+        same_start = state.get("configured_kl_coef") in (None, algorithm.kl_coef)
+        adapted = state.get("kl_coef") if algorithm.kl_target and same_start else None
         self.mix.restore(state.get("reward_statistics", {}))
         self.last = _State(
             adapted or algorithm.kl_coef,
@@ -165,4 +194,3 @@ class PPO:
             state.get("drops", {}),
             state.get("tied_steps", 0),
         )
-        self.buffer.restore(step, state)

@@ -62,6 +62,10 @@ class Supervised(ABC, Generic[E, P]):
     async def state(self) -> dict[str, Any]:
         return {"cursor": self._cursor}
 
+    async def reconfigure(self, config: SupervisedConfig, rewarders: object) -> None:
+        self._config, lr = config, config.lr
+        self._model.group.adjust(lambda model: model.set_rates(lr))
+
     def abandon(self) -> None:
         """Nothing outlasts a step."""
 

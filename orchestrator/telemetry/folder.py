@@ -19,6 +19,7 @@ EXPORTED = ".exported"
 """Holds the step of the final model."""
 EVAL_SAMPLES = "eval_samples.jsonl"
 INSPECTED = "inspect.jsonl"
+CHANGES = "changes.json"
 DRIVER = ".driver"
 """At `checkpoint.uri`: the mark of the driver that started last."""
 MLFLOW_RUN = "mlflow-run-id"
@@ -29,7 +30,7 @@ WRITTEN = (*_BY_STEP, "config.yaml", "checkpoints", "policy", "model", "trace.js
 RECORDS = (
     *_BY_STEP,
     *("config.yaml", "events.jsonl", "warnings.jsonl", "scale.json", ".rows-per-step", EXPORTED),
-    *(MLFLOW_RUN, "wandb/run-id"),
+    *(MLFLOW_RUN, "wandb/run-id", CHANGES),
 )
 """The files that `checkpoint.uri` holds too."""
 

@@ -49,6 +49,9 @@ class Timeline:
         """`report_work` passes on what the role has done in a turn that has not ended."""
         self._watched[role] = report_work
 
+    def forget(self, role: str) -> None:
+        self._watched.pop(role, None)
+
     def worked(self, role: str, by_worker: Sequence[Work]) -> None:
         """One turn. It lasts as long as the slowest worker's part."""
         if by_worker:

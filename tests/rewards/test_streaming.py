@@ -113,7 +113,7 @@ def drive(play, kind, **settings):
 
     async def main():
         client = RewarderClient(
-            SimpleNamespace(add_replicas=add_replicas), "it", made, False, print
+            SimpleNamespace(add_replicas=add_replicas, run_dir=None), "it", made, False, print
         )
         try:
             await asyncio.wait_for(play(client), 30)

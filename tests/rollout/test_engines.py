@@ -89,8 +89,11 @@ def test_spare_rows_are_never_sampled(pair):
 
 
 def test_logprobs_are_after_temperature_and_before_top_p(pair):
-    both = pair(tiny_model("llama"), temperature=0.5, top_p=0.8)
+    both = pair(tiny_model("llama"), temperature=2)
     both.sync()
+    assert both.gap(both.sample(PROMPTS[:1])) < EXACT
+    both.call("set_sampling", Sampling(0.5, 0.8)).result()
+    both.config = replace(both.config, temperature=0.5)
     samples = both.sample(PROMPTS)
     assert both.gap(samples) < EXACT
     for sample in samples:

@@ -14,7 +14,8 @@ from actors.checksums import file_checksum
 from actors.hub.publishing import copy_tree
 from orchestrator.checkpoint.store import Checkpoint, Checkpoints
 from orchestrator.cli import main
-from tests.runs import InProcess, assert_same, largest_difference, tiny_settings
+from tests.operating import Operator, at_steps
+from tests.runs import RULES, InProcess, assert_same, largest_difference, tiny_settings
 from tests.s3 import SECRET, STALL
 from tests.tiny import tiny_model
 
@@ -50,13 +51,18 @@ def baseline(tmp_path_factory):
 def test_a_run_outlives_its_folder(baseline, s3, tmp_path, monkeypatch, capsys):
     uri = f"{s3.uri}/run"
     run = InProcess(tiny_settings(tmp_path, checkpoint={"uri": uri, "every": 1, "timeout": 12}))
-    run.finish("run.steps=2")
+    (sent := tmp_path / "sent.py").write_text(RULES)
+    rule = f"rewards.letters.function={sent}:letters"
+    with Operator(run) as operator, at_steps(after_1=operator.sets(rule)):
+        run.finish("run.steps=2")
+    for path in (sent, tmp_path / "rules.py"):
+        path.unlink()
     assert not (run.dir / "checkpoints").exists()
     assert "keeps its checkpoints in" in run.finish("checkpoint.uri=null", status=2).output
     shutil.rmtree(run.dir)
     s3.changed = lambda request: "/critic/" in request.path and s3.renew_key()
     assert_same(run.finish(), baseline)
-    assert [event["kind"] for event in run.lines("events")] == ["resume"]
+    assert [event["kind"] for event in run.lines("events")] == ["change", "change", "resume"]
     stored = s3.objects("run/")
     assert not largest_difference(load(stored["policy/model.safetensors"]), baseline.weights())
     for name in ("config.yaml", "metrics.jsonl", "events.jsonl"):

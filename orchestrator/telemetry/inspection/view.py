@@ -72,7 +72,7 @@ def show_sample(console: Console, run_dir: Path, step: int | None, number: int) 
         for message in turn["observed"]:
             say(f"{message['role']}: {message['content']}", "dim", indent=2)
         console.print()
-        terminal.table(console, action_rows(turn["actions"]), text_column=1)
+        terminal.table(console, action_rows(turn["actions"]), text_columns=[1])
     if len(samples) > 1:
         rewards = (f"{n} ({each['reward']:.4g})" for n, each in enumerate(samples, 1))
         say(f"\n--sample chooses among these, by reward: {', '.join(rewards)}")

@@ -11,11 +11,19 @@ MAX_TEXT_BYTES = 4 * 2**20
 MAX_DEPTH = 64
 
 
+class Oversized(BadRow):
+    """A row beyond a limit, whatever the model."""
+
+
+def too_deep() -> Oversized:
+    return Oversized(f"is nested deeper than the limit of {MAX_DEPTH} levels")
+
+
 def require_short(what: str, text: Prompt | Reply) -> None:
     turns = [text] if isinstance(text, str | dict) else text
     texts = (turn if isinstance(turn, str) else as_text(turn) for turn in turns)
     if (size := sum(len(each.encode(errors="replace")) for each in texts)) > MAX_TEXT_BYTES:
-        raise BadRow(
+        raise Oversized(
             f"{what} has {size / 2**20:.1f} MiB of text, and the limit is "
             f"{MAX_TEXT_BYTES >> 20} MiB. Shorten it, or remove the row"
         )
@@ -27,4 +35,4 @@ def require_shallow(record: dict[str, Any]) -> None:
         inner = (each.values() if isinstance(each, dict) else each for each in level)
         if not (level := [v for values in inner for v in values if isinstance(v, dict | list)]):
             return
-    raise BadRow(f"is nested deeper than the limit of {MAX_DEPTH} levels")
+    raise too_deep()

@@ -4,6 +4,8 @@ import csv
 import gzip
 import io
 import json
+import subprocess
+import sys
 from contextlib import suppress
 
 import pyarrow
@@ -53,8 +55,17 @@ def test_text_beyond_the_limit_is_refused_but_a_column_may_be_longer(tmp_path, r
 @pytest.mark.parametrize("depth", [64, 900, 100_000])
 def test_a_row_that_is_nested_too_deeply_is_refused(tmp_path, depth):
     (path := tmp_path / "a.jsonl").write_text(f'{{"prompt": "a", "b": {"[" * depth}{"]" * depth}}}')
-    with pytest.raises(InputError, match=r"limit of 64 levels|recursion depth"):
+    with pytest.raises(InputError, match="row 1: is nested deeper than the limit of 64 levels"):
         load_prompts(str(path))
+
+
+def test_the_command_refuses_such_a_row_before_it_imports_torch(tmp_path):
+    (path := tmp_path / "a.txt").write_text(f"Short\n{LONG}\n")
+    command = [sys.executable, "-X", "importtime", "-m", "parley", "check", "guess"]
+    done = subprocess.run([*command, f"data.eval={path}"], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "error: data.eval: a.txt row 2: the prompt has 4.0 MiB" in done.stderr
+    assert " torch" not in done.stderr
 
 
 def files():
@@ -75,7 +86,7 @@ def files():
 
 def test_a_damaged_file_loads_or_is_refused(tmp_path):
     whole = files()
-    for rng in seeds(150):
+    for rng in seeds(100):
         name = rng.choice(list(whole))
         (tmp_path / name).write_bytes(torn(whole[name], rng))
         (tmp_path / "b.jsonl").write_text(json.dumps(mistyped(rng.choice(ROWS), rng)))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from orchestrator.data.formats.text import open_text
+from orchestrator.data.limits import too_deep
 from orchestrator.data.records import BadRow, BadSource, Records, names_any
 
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
@@ -44,7 +45,9 @@ def _parse_line(line: str) -> Any:
         return json.loads(line.rstrip().removesuffix(","))
     except json.JSONDecodeError as error:
         return BadRow(f"is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}")
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        return too_deep()
+    except ValueError as error:
         return BadRow(f"cannot be read as JSON: {error}")
 
 
@@ -109,7 +112,10 @@ def _values(file: IO[str]) -> Iterator[Any]:
                 raise BadSource("ends before its closing bracket. Was it cut short?") from error
             else:
                 return
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            yield too_deep()
+            return
+        except ValueError as error:
             raise BadSource(f"cannot be read as JSON: {error}") from error
         else:
             yield value

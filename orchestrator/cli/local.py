@@ -3,13 +3,16 @@
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from actors.errors import InputError
 from orchestrator.cli.arguments import Best, Config, Overrides, RunDir
 from orchestrator.telemetry import terminal
+
+if TYPE_CHECKING:
+    from orchestrator.config.schema import JobConfig
 
 app = typer.Typer()
 
@@ -32,11 +35,20 @@ def rm(config: Config, overrides: Overrides = None) -> None:
     _launch("rm", config, overrides)
 
 
-def _launch(stage: str, source: str, overrides: list[str] | None) -> None:
+def _load(stage: str, source: str, overrides: list[str] | None) -> "JobConfig":
+    """Call it before importing torch, so that absurd input is refused at once."""
     from orchestrator.config.loader import load
-    from orchestrator.config.schema import STAGES
+    from orchestrator.config.schema import SupervisedConfig, TrainConfig, schema_of
+    from orchestrator.data.loading import refuse_oversized
 
-    config = load(STAGES[stage], source, overrides or ())
+    config = load(schema_of(stage), source, overrides or ())
+    assert isinstance(config, TrainConfig | SupervisedConfig)
+    refuse_oversized(config.data, stage)
+    return config
+
+
+def _launch(stage: str, source: str, overrides: list[str] | None) -> None:
+    config = _load(stage, source, overrides)
 
     from orchestrator.launch import launch
 
@@ -85,16 +97,15 @@ def check(
     ] = None,
 ) -> None:
     """Find a config's problems without loading weights, and show the placement."""
+    loaded = _load(stage, config, overrides)
+
     from orchestrator.check import check as check_config
     from orchestrator.check.memory import as_named, plan_memory
     from orchestrator.check.memory_summary import cautions, show_plan
     from orchestrator.check.summary import show, show_colocations
-    from orchestrator.config.loader import load
-    from orchestrator.config.schema import schema_of
     from orchestrator.plan.hardware import parse_cluster
 
     nodes = None if cluster is None else parse_cluster(cluster)
-    loaded = load(schema_of(stage), config, overrides or ())
     preflight = check_config(loaded, elsewhere=bool(nodes))
     console = terminal.console()
     show(console, preflight)

@@ -15,8 +15,8 @@ from typing import Any
 
 from tests.runs import Run, largest_difference, tiny_settings
 
-STEPS_A_KILL = 5
-MINUTE, QUIET = 60.0, 20.0  # Seconds. By the last of each minute, the new spare has its imports.
+STEPS_A_KILL = 4
+MINUTE, QUIET = 60.0, 20.0  # Seconds. A new spare has its imports before the quiet begins.
 
 
 class Target(Run):
@@ -31,7 +31,6 @@ class Target(Run):
         )
         super().__init__(settings)
         self._dice = dice
-        self._roles: list[str] = []
 
     @contextmanager
     def running(self, overrides: Sequence[str]) -> Iterator[None]:
@@ -51,10 +50,8 @@ class Target(Run):
 
     def strike(self) -> None:
         """Kill a worker anywhere in a step, and wait for the recovery. Roles take turns."""
-        if not self._roles:
-            self._roles = sorted({worker["role"] for worker in self.workers()})
-            self._dice.shuffle(self._roles)
-        victim, before = self._dice.choice(self.workers(self._roles.pop())), self.lines("events")
+        roles, before = sorted({each["role"] for each in self.workers()}), self.lines("events")
+        victim = self._dice.choice(self.workers(roles[len(before) % len(roles)]))
         time.sleep(self._dice.uniform(0, median(self.column("time/step")[-20:])))
         os.kill(victim["pid"], signal.SIGKILL)
         event = self.until(lambda: self.lines("events")[len(before) :], pause=0.05)[0]
@@ -65,10 +62,10 @@ def ends_the_same(folder: Path, kills: int, dice: random.Random, overrides: Sequ
     steps = STEPS_A_KILL * (kills + 4)
     peace, chaos = (Target(folder / name, steps, dice) for name in ("peace", "chaos"))
     print(f"{steps} steps in peace, and then with {kills} kills", flush=True)
-    peace.finish(*overrides, "run.warm_spares=false")
+    peace.finish(*overrides, "run.warm_spares=false", "checkpoint.in_memory=never")
     with chaos.running(overrides):
         for kill in range(kills):
-            chaos.reach(max(STEPS_A_KILL * kill + dice.randint(1, STEPS_A_KILL), chaos.step + 2))
+            chaos.reach(max(STEPS_A_KILL * kill + dice.randint(1, STEPS_A_KILL), chaos.step + 1))
             chaos.strike()
         chaos.wait()
     events = chaos.lines("events")
@@ -87,7 +84,7 @@ def useful_time(folder: Path, minutes: int, dice: random.Random, overrides: Sequ
     print(f"{minutes} minutes with one kill in each", flush=True)
     with run.running(overrides):
         run.reach(1)
-        time.sleep(MINUTE - QUIET)  # For the first spares.
+        time.sleep(QUIET)  # For the first spares.
         began, first, in_quiet = time.monotonic(), run.step, 0
         for minute in range(1, minutes + 1):
             run.strike()
@@ -119,6 +116,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=int, default=5, help="with one kill in each")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The runs have their own sessions.
     dice = random.Random(args.seed)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         sound = not args.kills or ends_the_same(Path(scratch), args.kills, dice, args.overrides)

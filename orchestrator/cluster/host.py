@@ -24,7 +24,7 @@ class Host(Generic[R]):
     def preload(self, modules: Iterable[str]) -> None:
         with _long_lived():
             for name in modules:
-                with suppress(ImportError):  # Libraries make some up. `start` reports any other.
+                with suppress(Exception):  # Libraries make some up. `start` meets any real fault.
                     importlib.import_module(name)
 
     def start(self, build: Callable[[], R]) -> list[str]:

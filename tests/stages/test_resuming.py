@@ -194,8 +194,10 @@ def test_a_death_while_a_step_is_kept_costs_that_step_alone(baseline, tmp_path, 
 
 
 def test_a_checkpoint_that_a_death_cuts_short_is_made_up_for(tmp_path, monkeypatch):
-    sabotage(monkeypatch, Critic, "saved", 1, ConnectionError())
-    run = Fragile(tmp_path).finish("checkpoint.every=2", "run.steps=3")
+    run, genuine = Fragile(tmp_path), Critic.saved
+    monkeypatch.setattr(Critic, "saved", lambda own: genuine(own) if run.lines("events") else None)
+    sabotage(monkeypatch, Critic, "values", 3, ConnectionError())
+    run.finish("checkpoint.every=2", "run.steps=3")
     assert "the last checkpoint was not finished" in run.output
     assert run.saved() == [2, 3]
 

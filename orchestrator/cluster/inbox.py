@@ -34,7 +34,8 @@ class Letter:
     def answer(self, **answer: Any) -> None:
         """The sender reads it once the letter is gone."""
         if not self.withdrawn:
-            self.path.with_suffix(".answer").write_text(json.dumps(answer))
+            with suppress(OSError):  # A full disk must not keep the letter there for ever.
+                self.path.with_suffix(".answer").write_text(json.dumps(answer))
         self.path.unlink(missing_ok=True)
 
 
@@ -79,7 +80,7 @@ def send(folder: Path, content: bytes) -> dict[str, Any]:
                 time.sleep(POLL_SECONDS)
             with suppress(FileNotFoundError, ValueError):
                 return dict(json.loads(reply.read_bytes()))
-        raise RunError(f"the run in {folder} ended before it answered. See its config.yaml")
+        raise RunError(f"the run in {folder} gave no answer. Its config.yaml has its settings")
     finally:
         for path in (stem, request, reply):
             with suppress(OSError):

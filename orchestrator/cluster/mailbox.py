@@ -79,14 +79,16 @@ def end_as_stopped(job: str) -> None:
 
 
 def _relay(job: str, request: dict[str, Any]) -> Any:
+    # Now, because nodes on one machine unpack the working directory anew when a driver joins.
+    change = Path(request["set"]).read_bytes() if "set" in request else None
     with connect(None):
         import ray
 
         try:
             mailbox = ray.get_actor(job, _NAMESPACE)
-            if "set" not in request:
+            if change is None:
                 return ray.get(mailbox.ask.remote(request))
-            return inbox.send(ray.get(mailbox.folder.remote()), Path(request["set"]).read_bytes())
+            return inbox.send(ray.get(mailbox.folder.remote()), change)
         except (ValueError, ray.exceptions.RayActorError, inbox.NobodyListens):
             return None  # The job has not begun to listen, or has ended.
 

@@ -48,9 +48,10 @@ def file_sources(setting: str) -> Sources | None:
 
 def module_sources(setting: str) -> Sources | None:
     """Of `module:name`, if that module is in the working directory."""
-    named, here = re.fullmatch(r"(\w+)[\w.]*:[\w.]+", setting), Path.cwd()
-    files = imports.module(here, named[1]) if named else []
-    return _under(here, files[0], imports.sources(files, [here])) if files else None
+    named = re.fullmatch(r"(\w+)[\w.]*:[\w.]+", setting)
+    if not (named and (files := [each.absolute() for each in imports.module(Path(), named[1])])):
+        return None
+    return _under(here := Path.cwd(), files[0], imports.sources(files, [here]))
 
 
 def bundle(setting: str) -> tuple[str, Files]:
@@ -119,15 +120,19 @@ def relative(section: S, folder: Path) -> S:
     return section
 
 
-def lasting(section: S, folder: Path) -> S:
-    """As `relative`. A job's own files go when it ends, so they become bundles too."""
+def lasting(section: S, folder: Path, kept: dict[str, str]) -> S:
+    """As `relative`. A job's own files go when it ends, so they become bundles too.
+
+    `kept` has what stands for each of those so far, and grows.
+    """
 
     def keep(setting: str) -> str:
         if isinstance(setting, FromEnvironment) or Path(setting).is_absolute():
             return setting
-        setting, files = bundle(setting)
-        unpack(files, folder)
-        return setting
+        if setting not in kept:
+            kept[setting], files = bundle(setting)
+            unpack(files, folder)
+        return kept[setting]
 
     if job_id():
         rewrite_files(section := deepcopy(section), keep)

@@ -23,14 +23,6 @@ def differences(before: Section, after: Section) -> dict[str, Difference]:
     return dict(_between("", before, after))
 
 
-def value_at(config: Section, key: str) -> Any:
-    """As a `Difference` has it."""
-    value = plain(config)
-    for name in key.split("."):
-        value = value.get(name) if isinstance(value, dict) else None
-    return value
-
-
 def describe(found: Mapping[str, Difference]) -> list[str]:
     return [
         f"{key}: {_shown(before)} -> {_shown(after)}"

@@ -17,6 +17,7 @@ from orchestrator.checkpoint.mirror import upload_records
 from orchestrator.clients.rewarder import RewarderClient
 from orchestrator.cluster import inbox
 from orchestrator.cluster.fleet import Fleet
+from orchestrator.cluster.tasks import unattended
 from orchestrator.config import bundles
 from orchestrator.config.change import Change, rewarders_to_start
 from orchestrator.config.differences import describe, differences
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class _Prepared:
+    letter: inbox.Letter
     config: JobConfig
     changed: list[str]
     rewarders: dict[str, RewarderClient] = field(default_factory=dict)
@@ -44,15 +46,14 @@ class Changes:
 
     def __init__(self, settings: Settings, stage: Stage, fleet: Fleet, journal: Journal) -> None:
         self.placing = asyncio.Lock()
-        """Held while workers are started, which a resize must not come between."""
+        """Held while the fleet's groups change, which a resize must not come between."""
         self._settings = settings
         self._stage = stage
         self._fleet = fleet
         self._journal = journal
         self._folder = journal.folder.path
-        self._open: tuple[inbox.Letter, asyncio.Task[_Prepared | None]] | None = None
         self._listener: asyncio.Task[None] | None = None
-        self._awaits_samples = False
+        self._ready: _Prepared | None = None
         self._sent: set[Path] = set()
         """The bundles that came with the open change."""
 
@@ -61,79 +62,77 @@ class Changes:
 
     async def close(self) -> None:
         """Refuse what is open, and take no more."""
-        if tasks := [*filter(None, [self._listener, self._open and self._open[1]])]:
-            for task in tasks:
-                task.cancel()
-            self._listener = self._open = None
-            await asyncio.wait(tasks)
+        if self._listener:
+            self._listener.cancel()
+            await asyncio.wait([self._listener])
+        self._listener = self._ready = None
+
+    async def apply(self, wait: Callable[[], bool]) -> None:
+        """Between two steps: one that is ready, and any others for as long as it may `wait`."""
+        while self._listener and not self._listener.done():
+            if self._ready:
+                async with self.placing:
+                    if self._ready and not self._obstacle(self._ready):
+                        await self._take_over(self._ready)
+            can_try = not isinstance(self._stage, PPO) or self._stage.recent
+            if not (wait() and can_try and inbox.oldest_letter(self._folder)):
+                return
+            await asyncio.sleep(inbox.POLL_SECONDS)
 
     async def _listen(self) -> None:
         with inbox.listening(self._folder):
             while True:
-                self._look()
+                while letter := inbox.oldest_letter(self._folder):
+                    try:
+                        await self._serve(letter)
+                    except Exception as error:  # Whatever is wrong with a change, the run goes on.
+                        await self._refuse(letter, error)
                 await asyncio.sleep(inbox.POLL_SECONDS)
 
-    async def apply(self, wait: Callable[[], bool]) -> None:
-        """Between two steps: those that are ready, and the others for as long as it may `wait`."""
-        while self._listener and self._look() and self._open:
-            letter, preparing = self._open
-            while wait() and not (preparing.done() or self._awaits_samples):
-                await asyncio.wait([preparing], timeout=inbox.POLL_SECONDS)
-            if not preparing.done():
-                return
-            if prepared := preparing.result():
-                await self._take_over(letter, prepared)
-                self._open = None
-
-    def _look(self) -> bool:
-        """Whether a change is open."""
-        if self._open and self._open[1].done() and not self._open[1].result():
-            self._open = None
-        if not self._open and (letter := inbox.oldest_letter(self._folder)):
-            self._open = letter, asyncio.create_task(self._prepare(letter))
-        return bool(self._open)
-
-    async def _prepare(self, letter: inbox.Letter) -> _Prepared | None:
-        """None if it is answered already."""
-        self._sent = set()
+    async def _serve(self, letter: inbox.Letter) -> None:
+        """Until it is answered. Raises if it is to be refused."""
+        self._sent, preparing = set(), unattended(asyncio.create_task(self._prepare(letter)))
         try:
-            if not letter.withdrawn and (prepared := await self._checked(letter)).changed:
-                self._journal.say(f"After this step: {'; '.join(prepared.changed)}")
-                return prepared
-            letter.answer(step=self._journal.step, changed=[], warnings=[])
-        except Exception as error:  # Whatever is wrong with a change, the run goes on.
-            if not isinstance(error, ParleyError):
-                logger.exception("a change failed")
-            await self._refuse(
-                letter, str(error) if isinstance(error, ParleyError) else repr(error)
-            )
-        return None
+            while not (await asyncio.wait([preparing], timeout=inbox.POLL_SECONDS))[0]:
+                if letter.withdrawn:
+                    raise InputError("it was withdrawn")
+        finally:
+            preparing.cancel()
+            await asyncio.wait([preparing])
+        if not (prepared := preparing.result()).changed:
+            return letter.answer(step=self._journal.step, changed=[], warnings=[])
+        if obstacle := self._obstacle(prepared):
+            raise InputError(obstacle)
+        self._journal.say(f"After this step: {'; '.join(prepared.changed)}")
+        self._ready = prepared
+        while True:
+            await asyncio.sleep(inbox.POLL_SECONDS)
+            async with self.placing:
+                if self._ready is not prepared:
+                    return None
+                if obstacle := self._obstacle(prepared):
+                    self._ready = None
+                    raise InputError(obstacle)
 
-    async def _checked(self, letter: inbox.Letter) -> _Prepared:
+    async def _prepare(self, letter: inbox.Letter) -> _Prepared:
         before, stage, folder = self._settings.current, self._stage, self._folder
-        change = Change.decode(letter.path.read_bytes())
+        change, number = Change.decode(letter.path.read_bytes()), self._settings.count + 1
         self._sent = bundles.unpack(change.files, folder)
-        config = await asyncio.to_thread(
-            change.applied_to, before, folder, self._settings.count + 1
-        )
-        self._require_steps_left(config)
+        config = await asyncio.to_thread(change.applied_to, before, folder, number)
         found = differences(bundles.relative(before, folder), bundles.relative(config, folder))
-        prepared = _Prepared(config, describe(found))
+        prepared = _Prepared(letter, config, describe(found))
         if not (isinstance(stage, PPO) and isinstance(config, TrainConfig)):
             return prepared
         assert isinstance(before, TrainConfig)
         names = rewarders_to_start(before, config)
         await check_rewarders(config, names, stage)
         for name in names:
-            self._awaits_samples = not stage.recent
             while not stage.recent:
                 await asyncio.sleep(inbox.POLL_SECONDS)
-            self._awaits_samples = False
             async with self.placing:
                 sized = self._keeping_its_size(name, before, config)
-                warn = prepared.warnings.append
                 prepared.rewarders[name] = await tried_rewarder(
-                    sized, name, self._fleet, stage.recent, warn
+                    sized, name, self._fleet, stage.recent, prepared.warnings.append
                 )
         return prepared
 
@@ -144,21 +143,18 @@ class Changes:
             new = replace(new, workers=self._fleet.sizes[f"rewards.{name}"])
         return replace(config, rewards={name: new})
 
-    def _require_steps_left(self, config: JobConfig) -> None:
-        step, steps = self._journal.step, config.run.steps
+    def _obstacle(self, prepared: _Prepared) -> str | None:
+        """One that can come up while it waits."""
+        step, steps = self._journal.step, prepared.config.run.steps
         if steps != self._settings.current.run.steps and steps <= step:
-            raise InputError(f"run.steps: step {step} is done already. Give a later one than that")
+            return f"run.steps: step {step} is done already. Give a later one than that"
+        return "it was withdrawn" if prepared.letter.withdrawn else None
 
-    async def _take_over(self, letter: inbox.Letter, prepared: _Prepared) -> None:
-        """A lost trainer can come in the way only before anything has changed. It stays open."""
+    async def _take_over(self, prepared: _Prepared) -> None:
+        """A lost trainer can come in the way only before anything has changed. It stays ready."""
         began, journal, config = time.monotonic(), self._journal, prepared.config
-        try:
-            self._require_steps_left(config)
-            if letter.withdrawn:
-                raise InputError("it was withdrawn")
-        except InputError as error:
-            return await self._refuse(letter, str(error))
         await self._stage.reconfigure(config, prepared.rewarders)
+        self._ready = None
         self._settings.adopt(config, journal.folder)
         retired = self._fleet.promote(config.roles())
         sizes.remember(journal.folder, config, self._fleet.sizes)
@@ -170,14 +166,18 @@ class Changes:
             prepared.warnings.append(f"checkpoint.uri gets this with the next checkpoint: {error}")
         for warning in prepared.warnings:
             journal.show_warning(warning)
-        letter.answer(step=journal.step, changed=prepared.changed, warnings=prepared.warnings)
-        return await self._fleet.retire(retired)
+        answer = prepared.letter.answer
+        answer(step=journal.step, changed=prepared.changed, warnings=prepared.warnings)
+        await self._fleet.retire(retired)
 
-    async def _refuse(self, letter: inbox.Letter, reason: str) -> None:
+    async def _refuse(self, letter: inbox.Letter, error: Exception) -> None:
         """The reason may quote a secret that was pasted by mistake, so only its sender sees it."""
-        self._journal.say("A change was refused, and nothing has changed.")
+        if not isinstance(error, ParleyError):
+            logger.error("a change failed", exc_info=error)
+        what = "withdrawn" if letter.withdrawn else "refused"
+        self._journal.say(f"A change was {what}, and nothing has changed.")
         for bundle in self._sent:
             shutil.rmtree(bundle, ignore_errors=True)
-        letter.answer(error=reason)
+        letter.answer(error=str(error) if isinstance(error, ParleyError) else repr(error))
         async with self.placing:
             await self._fleet.retire()

@@ -5,19 +5,35 @@ import time
 from pathlib import Path
 from typing import Any
 
+from pydantic import NonNegativeInt, TypeAdapter
+from typing_extensions import TypedDict
+
 from actors import storage
 from actors.errors import InputError
 from orchestrator.checkpoint.store import Checkpoint
 from orchestrator.config import bundles
 from orchestrator.config.change import decoded, encoded
-from orchestrator.config.differences import Difference, describe, differences, value_at
+from orchestrator.config.differences import Difference, describe, differences
 from orchestrator.config.loader import load, plain
 from orchestrator.config.schema import JobConfig
+from orchestrator.telemetry import records
 from orchestrator.telemetry.folder import CHANGES, RunFolder
 from orchestrator.telemetry.journal import Journal
 
 _PLACES = ("run.dir", "run.address", "checkpoint.uri")
 """Where a run is says nothing about what it does."""
+
+
+class _Changed(TypedDict):
+    configured: Any
+    value: Any
+
+
+class _Record(TypedDict):
+    count: NonNegativeInt
+    settings: dict[str, _Changed]
+    files: list[dict[str, str]]
+    """In base 64, for each rewarder."""
 
 
 class Settings:
@@ -32,8 +48,10 @@ class Settings:
         record = given.store() / CHANGES
         if storage.exists(record):
             try:
-                self._recall(json.loads(storage.read_all(record)))
-            except (InputError, ValueError, LookupError, TypeError, AttributeError) as error:
+                if not (found := records.parse(storage.read_all(record), TypeAdapter(_Record))):
+                    raise InputError("the file is damaged")
+                self._recall(found)
+            except (InputError, ValueError) as error:
                 raise InputError(
                     f"{record}: what `parley set` changed cannot be applied again: {error}. "
                     "To go on with the config alone, remove that file"
@@ -63,19 +81,19 @@ class Settings:
             record = {"count": self.count, "settings": settings, "files": files}
             folder.write(CHANGES, json.dumps(record, indent=1) + "\n")
 
-    def _recall(self, record: dict[str, Any]) -> None:
+    def _recall(self, record: _Record) -> None:
         given = bundles.relative(self._given, self._folder)
         settings = plain(given)
         for key, change in record["settings"].items():
-            if value_at(given, key) == change["configured"]:
-                *sections, name = key.split(".")
-                section = settings
-                for each in sections:
-                    section = section.get(each, {})
+            *path, name = key.split(".")
+            section = settings
+            for each in path:
+                section = section.get(each) if isinstance(section, dict) else None
+            if isinstance(section, dict) and section.get(name) == change["configured"]:
                 section[name] = change["value"]
         for files in record["files"]:
             bundles.unpack(decoded(files), self._folder)
-        self.current, self.count = load(type(given), settings), int(record["count"])
+        self.current, self.count = load(type(given), settings), record["count"]
         bundles.anchor(self.current, self._folder)
 
     @property
@@ -89,5 +107,5 @@ class Settings:
             last = load(type(self.current), str(self._folder / "config.yaml"))
         except InputError:
             return ["any setting may have changed, since the last config.yaml does not load"]
-        found = differences(*(bundles.lasting(c, self._folder) for c in (last, self.current)))
+        found = differences(*(bundles.lasting(c, self._folder, {}) for c in (last, self.current)))
         return describe({key: each for key, each in found.items() if key not in _PLACES})

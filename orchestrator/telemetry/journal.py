@@ -34,6 +34,7 @@ class Journal:
         self._health = Health(plain(config))
         self._workers: dict[str, list[dict[str, Any]]] = {}
         self._said: set[str] = set()
+        self._kept_files: dict[str, str] = {}
         self._evaluation: str | None = None
         """A line that waits for that of its step."""
         self._loggers = Loggers(config.run.loggers, folder, plain(config), self.warn)
@@ -60,7 +61,8 @@ class Journal:
         self._review_health()
 
     def _write_config(self) -> None:
-        self.folder.write("config.yaml", dump(bundles.lasting(self._config, self.folder.path)))
+        config = bundles.lasting(self._config, self.folder.path, self._kept_files)
+        self.folder.write("config.yaml", dump(config))
 
     def _review_health(self) -> None:
         self._health = Health(plain(self._config))

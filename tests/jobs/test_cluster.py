@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 
 from parley import Client, InputError, ParleyError
 from tests.jobs.cluster import BIN, WORKERS, Cluster, await_deletions
@@ -147,6 +148,8 @@ def test_ranks_on_two_nodes_take_a_change_stop_resume_and_outlive_a_node(
     assert "From step 2 on:\n" in swapped.result().stdout
     run.arrive("step-2")
     assert run.workers("policy") == trainers
+    kept = yaml.safe_load((run.dir / "config.yaml").read_text())["data"]["train"]
+    assert (run.dir / kept).read_text() == (tmp_path / "prompts.jsonl").read_text()
 
     status = json.loads(parley("status", run.job, "--json").stdout)
     assert (status["state"], status["step"], status["steps"]) == ("running", 1, STEPS)

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 
 import pytest
 import yaml
@@ -11,8 +12,9 @@ from orchestrator.cluster.trainers import Rollback
 from orchestrator.cluster.worker import WorkerLost
 from orchestrator.jobs import change_run
 from orchestrator.telemetry.report import write_report
+from tests.jobs.cluster import until
 from tests.operating import Operator, at_steps
-from tests.runs import InProcess, assert_same, largest_difference, parley, tiny_settings
+from tests.runs import PARLEY, InProcess, assert_same, largest_difference, parley, tiny_settings
 from tests.servers import RewardServer
 from tests.tiny import tiny_model
 
@@ -174,6 +176,30 @@ def test_a_refused_change_names_its_cause_and_leaves_no_trace(tmp_path, monkeypa
     kept = [path for path in (run.log, *run.dir.rglob("*")) if path.is_file()]
     assert not [path for path in kept if b"hunter2" in path.read_bytes() or path.suffix == ".py"]
     assert not list(run.dir.glob(".change-*"))
+
+
+def test_a_change_whose_sender_has_gone_is_dropped_and_holds_up_no_other(tmp_path):
+    run = InProcess(tiny_settings(tmp_path, **GRPO, run={"steps": 2}))
+
+    def withdraw(override, is_open):
+        with subprocess.Popen([*PARLEY, "set", run.dir, override]) as sender:
+            until(is_open, sender.poll)
+            sender.kill()
+
+    def change_ones_mind():
+        with RewardServer(faults=["stall"] * 99) as server:
+            silent = f"rewards.new={{kind: http, url: '{server.url}/score', request_timeout: 900}}"
+            withdraw(silent, lambda: server.requests)
+            withdraw("policy.lr=1", lambda: "After this step" in run.output)
+        operator.sets("checkpoint.every=7")()
+
+    with Operator(run) as operator, at_steps(after_1=change_ones_mind):
+        run.finish()
+    assert run.output.count("A change was withdrawn") == 2
+    assert changes(run) == [(1, "checkpoint.every: 10 -> 7")]
+
+    (run.dir / "changes.json").write_text('{"count": 1, "settings": [')
+    assert "changes.json: what `parley set` changed" in run.finish(status=2).output
 
 
 def test_a_reward_model_is_replaced_by_another_and_the_run_still_resumes(tmp_path):

@@ -85,10 +85,13 @@ class RayCluster:
             for index, colocation in enumerate(wanted)
         ]
         patience = max(self._wait, _PLACING if targets else 0)
-        if not await _placed(groups, patience):
+        try:
+            if not await _placed(groups, patience):
+                raise InputError(f"after {patience:g} s, {plan.shortfall(wanted, nodes)}")
+        except BaseException:
             for group in groups:
                 ray.util.remove_placement_group(group)
-            raise InputError(f"after {patience:g} s, {plan.shortfall(wanted, nodes)}")
+            raise
         for colocation, group in zip(wanted, groups, strict=True):
             self._slots[colocation.name].append(group)
 

@@ -155,25 +155,26 @@ class PPO:
         return kl.overspent(self.last.kl, self.config.algorithm)
 
     async def state(self) -> dict[str, Any]:
-        configured = {"configured_kl_coef": self.config.algorithm.kl_coef}
-        return asdict(self.last) | configured | await self.buffer.state()
+        return self._own_state() | await self.buffer.state()
+
+    def _own_state(self) -> dict[str, Any]:
+        return asdict(self.last) | {"configured_kl_coef": self.config.algorithm.kl_coef}
 
     async def reconfigure(
         self, config: TrainConfig, rewarders: Mapping[str, RewarderClient]
     ) -> None:
         """Groups that ran ahead start again if they would now be sampled or scored otherwise."""
-        old, state = self.config, await self.state()
-        resamples = config.rollout != old.rollout
-        if again := resamples or (config.rewards, config.run) != (old.rewards, old.run):
+        old, own, line = self.config, self._own_state(), None
+        if (config.rollout, config.rewards, config.run) != (old.rollout, old.rewards, old.run):
+            line = await self.buffer.state()
+            line |= {"in_flight": None} if config.rollout != old.rollout else {}
             self.buffer.abandon()
         roles = Roles(self.policy, self.critic, self.pipeline).reconfigured(config, rewarders)
         self.config, self.pipeline, self.mix = config, roles.pipeline, RewardMix.of(config)
         self.buffer.reconfigure(self.pipeline, config)
-        self._restore_own(state)
-        if again:
-            self.buffer.restore(
-                self.journal.step, state | {"in_flight": None} if resamples else state
-            )
+        self._restore_own(own)
+        if line:
+            self.buffer.restore(self.journal.step, line)
 
     def abandon(self) -> None:
         self.buffer.abandon()

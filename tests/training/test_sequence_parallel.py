@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,9 +12,12 @@ from actors.config import LoraConfig, LossConfig, TrainerConfig
 from actors.dry_load import dry_load
 from actors.errors import InputError
 from actors.types.batches import Weighted
+from actors.types.trajectory import Key, Trajectory
 from benchmarks.families.roles import SEQUENCES, plain_model
 from benchmarks.families.tiny import tiny_family
+from orchestrator.cluster.fleet import Fleet
 from tests.models import plain as by_sequence
+from tests.models.test_episodes import played
 from tests.plan.published import run_check
 from tests.runs import InProcess, Run, tiny_settings
 from tests.tiny import tiny_model
@@ -74,6 +78,29 @@ def test_an_own_loss_sees_the_whole_of_a_response_that_only_one_rank_was_given(t
     close(first[0][0][0], [logprobs.detach().numpy()])
     assert second[0][0][0] == []
     close([first[1], second[1]], [expected] * 2)
+
+
+def test_each_rank_gets_its_own_episodes_actions_in_turn_order(two_ranks):
+    batch = []
+    for episode, turns in zip(*played(tiny_model()), strict=True):
+        signs = np.sin(np.arange(sum(len(turn.reads) for turn in turns), dtype=np.float32))
+        sampled = Trajectory(Key(1, 0, 0), episode, 0 * signs, 0 * signs, advantages=signs)
+        batch.append(Weighted(sampled, 0.1))
+    [(logprobs, update)], gradients = ranks.step_on(ALONE, tiny_model(), [batch])
+    for rank, found in enumerate(two_ranks(ranks.step_on, tiny_model(), [batch], **SPLIT)):
+        [(own_logprobs, own_update)], own_gradients = found
+        close([own_logprobs, own_update.outputs], [logprobs[rank::2], update.outputs[rank::2]])
+        close(own_gradients, gradients)
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_in_bf16_the_gradient_is_within_rounding(two_ranks, stage):
+    """Stage 0 computes under autocast, and stage 2 on weights in bf16."""
+    exact = ranks.one_update(ALONE, "sft", tiny_model())
+    run = ("sft", tiny_model())
+    found, _ = two_ranks(ranks.one_update, *run, zero_stage=stage, dtype="bf16", **SPLIT)
+    error = roles.distance(found["gradients"], exact["gradients"])
+    assert 0 < error < 0.05 * exact["update"].grad_norm
 
 
 def test_a_critics_pass_for_its_values_serves_for_its_update(two_ranks):
@@ -152,3 +179,11 @@ def test_check_refuses_settings_that_cannot_be_split(policy, message, tmp_path, 
 def test_a_run_in_one_process_has_nothing_to_split(tmp_path):
     settings = tiny_settings(tmp_path, policy=SPLIT | {"workers": 2}, run={"steps": 1})
     assert InProcess(settings).finish().column("step") == [1]
+
+
+def test_a_role_is_not_scaled_to_workers_that_cannot_split_evenly():
+    fleet = Fleet(SimpleNamespace(cluster=None, max_retries=0), {})
+    fleet.trainers["policy"] = SimpleNamespace(config=TrainerConfig(workers=2, **SPLIT), size=2)
+    assert fleet.sizes_with({"policy": 4}) == {"policy": 4}
+    with pytest.raises(InputError, match=r"policy.workers: 3 is not a multiple of sequence_par"):
+        fleet.sizes_with({"policy": 3})

@@ -61,6 +61,7 @@ def shape_of(model: Any) -> ModelShape:
     """Of what `dry_load` gives."""
     from torch import nn
 
+    from actors.models import attention
     from actors.models.probing import carried_state
     from actors.models.splitting import common_heads
 
@@ -107,6 +108,7 @@ def shape_of(model: Any) -> ModelShape:
         recurrent=2 * width * _STATE_SIZE * (layers - attending or layers) * recurs,
         packs=model.may_pack(),
         splits=1 if model.split_obstacle() else common_heads(model.backbone.config),
+        eager=attention.is_eager(model.backbone),
         bits=_bits(model.source),
     )
 

@@ -48,6 +48,11 @@ def install(backbone: Any) -> str | None:
     )
 
 
+def is_eager(backbone: Any) -> bool:
+    config = backbone.config
+    return hasattr(config, "num_attention_heads") and config._attn_implementation == "eager"
+
+
 @contextmanager
 def packed(packing: Packing, group: SequenceGroup, checkpointed: bool) -> Iterator[None]:
     token = _planner.set(partial(Plan, packing, group, checkpointed))

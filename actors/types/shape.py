@@ -33,5 +33,7 @@ class ModelShape:
     """Whether its sequences can share a row. Otherwise they are padded."""
     splits: int = 1
     """A sequence can be split over any number of ranks that divides this."""
+    eager: bool = False
+    """Whether its attention holds a score for each pair of tokens, which no fused kernel does."""
     bits: int | None = None
     """Of each weight, in a checkpoint that is quantized already."""

@@ -9,6 +9,7 @@ from orchestrator.check.preflight import USUAL_PROMPT_LIMIT, Preflight
 from orchestrator.config.schema import JobConfig, RmConfig, SupervisedConfig, TrainConfig
 from orchestrator.plan.advice import advise
 from orchestrator.plan.fitting import MemoryPlan
+from orchestrator.plan.host import HostUse
 from orchestrator.plan.memory import Workload
 from orchestrator.plan.placement import Node
 from orchestrator.plan.sizing import is_vllm
@@ -20,12 +21,12 @@ def plan_memory(
     preflight: Preflight, config: JobConfig, nodes: Sequence[Node], has_gpus: bool = True
 ) -> tuple[MemoryPlan, str | None]:
     """The plan, and if it overflows, where and what would help. Every role needs its shape."""
-    roles, workloads = config.roles(), _workloads(preflight, config)
-    plan = MemoryPlan.of(roles, workloads, nodes, has_gpus)
+    run = config.roles(), _workloads(preflight, config), nodes, HostUse.of(config), has_gpus
+    plan = MemoryPlan.of(*run)
     if not plan.overflows:
         return plan, None
     lines = [f"{each}." for each in plan.overflows]
-    return plan, "\n".join([*lines, advise(roles, workloads, nodes, has_gpus)])
+    return plan, "\n".join([*lines, advise(*run)])
 
 
 def as_named(config: C, nodes: Sequence[Node]) -> C:

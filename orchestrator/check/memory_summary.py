@@ -1,6 +1,7 @@
 """What `parley check --cluster` prints: who sits where, the peaks, and the chosen sizes."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import groupby
 
@@ -8,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from orchestrator.plan.fitting import MemoryPlan
+from orchestrator.plan.host import BACKUP_SHARE
 from orchestrator.plan.layout import Device
 from orchestrator.plan.memory import GIB, PHASES, Parts, Phase
 from orchestrator.plan.placement import Node
@@ -34,19 +36,33 @@ def show_plan(console: Console, plan: MemoryPlan) -> None:
                 peaks = (_total(plan.peak(device, phase)[1]) for phase in phases)
                 size = device.fraction * node.gpu_memory / GIB
                 table.add_row(f"{name}, {place}", *peaks, f"{size:.1f}")
-        table.add_row(f"{name}, host", *(_total(plan.host_peak(node, each)) for each in phases))
+        has = f"{node.free['memory'] / GIB:.1f}" if "memory" in node.free else ""
+        table.add_row(f"{name}, host", *(_total(plan.host_peak(node, p)) for p in phases), has)
     console.print()
     console.print(table)
-    host = max(sum(plan.host_peak(node, each).values()) for node in plan.nodes for each in phases)
-    say(console, f"\nA node needs more than {host / GIB:.0f} GiB of host memory.")
+    _show_host(console, plan)
     say(console, "\nEach worker at its peak, in GiB, and the sizes that it gets:")
     for role in plan.workloads:
         device = next(each for each in plan.devices if role in each.tenants)
         phase, parts = _busiest(plan.footprint(role, device).phases)
-        shown = (f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
-        _wrapped(console, f"{role}, to {phase}: {', '.join(shown)}")
+        _wrapped(console, f"{role}, to {phase}: {_listed(parts)}")
         if sizes := plan.sizes.get(role):
             _wrapped(console, "  " + " ".join(f"{key}={value}" for key, value in sizes.items()))
+
+
+def _show_host(console: Console, plan: MemoryPlan) -> None:
+    peaks = (plan.host_peak(node, phase) for node in plan.nodes for phase in PHASES)
+    parts = max(peaks, key=lambda each: sum(each.values()))
+    say(console, f"\nA node needs more than {sum(parts.values()) / GIB:.0f} GiB of host memory:")
+    _wrapped(console, _listed(parts) or "none for tensors")
+    backups = max(sum(each.backups for each in plan.workers_on(node)) for node in plan.nodes)
+    memory = min(node.free.get("memory", 0) for node in plan.nodes)
+    if plan.host_use.in_memory == "auto" and backups > BACKUP_SHARE * memory:
+        _wrapped(
+            console,
+            f"In-memory checkpoints take {backups / GIB:.1f} more, and are off on nodes of less "
+            f"than {backups / BACKUP_SHARE / GIB:.0f}.",
+        )
 
 
 def cautions(plan: MemoryPlan) -> Iterator[str]:
@@ -64,6 +80,14 @@ def cautions(plan: MemoryPlan) -> Iterator[str]:
             f"{' + '.join(sorted(tight))}: the peak is over {_TIGHT:.0%} of the GPU, which is "
             "within the estimate's error, so it may not fit"
         )
+    for role, workload in plan.workloads.items():
+        on_nodes = Counter(each.node.id for each in gpus if role in each.tenants)
+        if any(workers % workload.shards for workers in on_nodes.values()):
+            yield (
+                f"{role}: {workload.shards} workers that split a sequence would be on different "
+                "nodes, and every layer would wait for the network. Let sequence_parallel divide "
+                f"its workers on each node, which are {', '.join(map(str, on_nodes.values()))}"
+            )
     total = int(sum(node.free["GPU"] for node in plan.nodes))
     if idle := total - len({(device.node.id, device.index) for device in gpus}):
         yield f"{idle} of the {total} GPUs would be idle. Raise a role's workers to use them"
@@ -104,6 +128,10 @@ def _contents(device: Device) -> Hashable:
 def _span(noun: str, numbers: Iterable[int]) -> str:
     first, *_, last = (ordered := sorted(numbers)) * (2 if len(ordered) == 1 else 1)
     return f"{noun} {first}" if first == last else f"{noun}s {first}-{last}"
+
+
+def _listed(parts: Parts) -> str:
+    return ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
 
 
 def _total(parts: Parts) -> str:

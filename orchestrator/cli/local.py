@@ -95,6 +95,9 @@ def check(
         str | None,
         typer.Option(metavar="2x8xH100", help="Plan memory for nodes x GPUs x a kind or size."),
     ] = None,
+    host_memory: Annotated[
+        str | None, typer.Option(metavar="2TB", help="With --cluster: each node's own memory.")
+    ] = None,
 ) -> None:
     """Find a config's problems without loading weights, and show the placement."""
     loaded = _load(stage, config, overrides)
@@ -105,7 +108,9 @@ def check(
     from orchestrator.check.summary import show, show_colocations
     from orchestrator.plan.hardware import parse_cluster
 
-    nodes = None if cluster is None else parse_cluster(cluster)
+    if cluster is None and host_memory is not None:
+        raise InputError("--host-memory: it describes the nodes of --cluster. Give that too")
+    nodes = None if cluster is None else parse_cluster(cluster, host_memory)
     preflight = check_config(loaded, elsewhere=bool(nodes))
     console = terminal.console()
     show(console, preflight)

@@ -10,23 +10,27 @@ from actors.config import FrozenConfig, LoraConfig, RolloutConfig, TrainerConfig
 from actors.errors import InputError
 from orchestrator.plan.fitting import MemoryPlan, Overflow
 from orchestrator.plan.hardware import GPUS
+from orchestrator.plan.host import HostUse
 from orchestrator.plan.memory import Workload
 from orchestrator.plan.placement import Node
 
 Change = tuple[str, dict[str, Any]]
 """A role, and settings of it that change together."""
 _MOST_CHANGES, _MOST_WAYS, _RANK = 3, 3, 16
+_WIDEST_SPLIT, _LONG = 8, 2048
 
 
 def advise(
     roles: Mapping[str, WorkersConfig],
     workloads: Mapping[str, Workload],
     nodes: Sequence[Node],
+    host_use: HostUse,
     has_gpus: bool = True,
 ) -> str:
     """For a plan that overflows. Settings are written as overrides."""
-    run = _Run(roles, workloads, nodes, has_gpus)
-    if ways := [_overrides(way) for way in islice(run.remedies(), _MOST_WAYS)]:
+    run = _Run(roles, workloads, nodes, host_use, has_gpus)
+    ways = [*run.without_host_use(), *map(_overrides, islice(run.remedies(), _MOST_WAYS))]
+    if ways := ways[:_MOST_WAYS]:
         return "By the same estimate, it fits with: " + "\n  or with: ".join(ways)
     own = min((node.gpu_memory for node in nodes if node.gpu_memory), default=math.inf)
     larger = {
@@ -51,7 +55,18 @@ class _Run:
     roles: Mapping[str, WorkersConfig]
     workloads: Mapping[str, Workload]
     nodes: Sequence[Node]
+    host_use: HostUse
     has_gpus: bool
+
+    def without_host_use(self) -> Iterator[str]:
+        """What makes it fit at the price of a slower recovery."""
+        lighter = {
+            "run.warm_spares=false": replace(self.host_use, warm_spares=False),
+            "checkpoint.in_memory=never": replace(self.host_use, in_memory="never"),
+        }
+        yield from (
+            k for k, use in lighter.items() if replace(self, host_use=use)._overflows() == []
+        )
 
     def remedies(self) -> Iterator[list[Change]]:
         """Changes after which nothing overflows. The mildest come first."""
@@ -92,6 +107,11 @@ class _Run:
         if isinstance(config, TrainerConfig):
             yield from [{"gradient_checkpointing": True}] * (not config.gradient_checkpointing)
             yield from ({"zero_stage": stage} for stage in (2, 3) if stage > config.zero_stage)
+            yield from (
+                {"sequence_parallel": count}
+                for count in range(config.sequence_parallel + 1, _WIDEST_SPLIT + 1)
+                if self.workloads[role].shape.splits % count == 0 and self._is_long(role)
+            )
             yield from ({"workers": count} for count in counts if count > config.workers)
             yield from [{"offload": "optimizer"}] * (config.offload == "none" and self.has_gpus)
             yield from [{"lora": LoraConfig(rank=_RANK)}] * (config.lora is None)
@@ -108,6 +128,10 @@ class _Run:
                     yield {"tensor_parallel": n} | fewer | ({"gpus": n} if config.gpus else {})
         elif config.dtype == "fp32":
             yield {"dtype": "bf16"}
+
+    def _is_long(self, role: str) -> bool:
+        """Otherwise a smaller micro-batch saves as much as a split, and costs no exchanges."""
+        return self.workloads[role].longest > _LONG
 
     def _after(self, changes: Sequence[Change]) -> "_Run":
         roles, workloads = dict(self.roles), dict(self.workloads)
@@ -127,9 +151,12 @@ class _Run:
         if any(any(config.problems()) for config in self.roles.values()):
             return None
         try:
-            return MemoryPlan.of(self.roles, self.workloads, self.nodes, self.has_gpus).overflows
+            plan = MemoryPlan.of(
+                self.roles, self.workloads, self.nodes, self.host_use, self.has_gpus
+            )
         except InputError:
             return None
+        return plan.overflows
 
 
 def _implies(changes: Sequence[Change], known: Sequence[Change]) -> bool:

@@ -7,6 +7,7 @@ from typing import Self
 
 from actors.config import RolloutConfig, WorkersConfig
 from orchestrator.plan import sizing
+from orchestrator.plan.host import HostUse
 from orchestrator.plan.layout import Device, lay_out
 from orchestrator.plan.memory import GIB, PHASES, Footprint, Parts, Phase, Workload, footprint
 from orchestrator.plan.placement import Node
@@ -41,6 +42,7 @@ class MemoryPlan:
     """With every size set, for the roles on GPUs."""
     sizes: Mapping[str, sizing.Sizes]
     """By role: the settings that the plan chose, since the config leaves them open."""
+    host_use: HostUse
 
     @classmethod
     def of(
@@ -48,6 +50,7 @@ class MemoryPlan:
         roles: Mapping[str, WorkersConfig],
         workloads: Mapping[str, Workload],
         nodes: Sequence[Node],
+        host_use: HostUse,
         has_gpus: bool = True,
     ) -> Self:
         """`workloads` are of those roles that hold a model. An InputError if GPUs are too few."""
@@ -57,7 +60,8 @@ class MemoryPlan:
             if gpus:  # The role's workers are alike, so the one with the least room decides.
                 room, gpu = min((_room(role, each), each.node.gpu_memory) for each in gpus)
                 sized[role], sizes[role] = sizing.choose(workload, room, gpu)
-        return cls(nodes, devices, sized, {role: each for role, each in sizes.items() if each})
+        chosen = {role: each for role, each in sizes.items() if each}
+        return cls(nodes, devices, sized, chosen, host_use)
 
     def footprint(self, role: str, device: Device) -> Footprint:
         key = role, None if device.index is None else device.node.gpu_memory
@@ -99,16 +103,24 @@ class MemoryPlan:
             for role, workers in device.tenants.items():
                 own = self.footprint(role, device)
                 resident = own.idle if device.index is None else own.parked * device.takes_turns
-                extra = own.host.get(phase, 0)
-                size = max(resident, extra) if phase == "load" else resident + extra
-                held[role] = held.get(role, 0) + workers * size
+                held[role] = held.get(role, 0) + workers * (resident + own.host.get(phase, 0))
                 if device.index is None and phase in own.phases:
                     more = sum(own.phases[phase].values()) - own.idle
                     working[role] = working.get(role, 0) + workers * more
         if working:
             busiest = max(working, key=working.__getitem__)
             held[busiest] += working[busiest]
-        return held
+        return held | self.host_use.parts(self.workers_on(node), node.free.get("memory"), phase)
+
+    def workers_on(self, node: Node) -> list[Footprint]:
+        """One for each worker that holds a model, and for each further GPU that it spans."""
+        return [
+            self.footprint(role, device)
+            for device in self.devices
+            if device.node is node
+            for role, workers in device.tenants.items()
+            for _ in range(workers)
+        ]
 
     @cached_property
     def overflows(self) -> list[Overflow]:

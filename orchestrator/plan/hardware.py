@@ -34,10 +34,11 @@ _MOST_GPUS = 4096
 _COUNTS = re.compile(r"(?:(\d{1,6})[X*\N{MULTIPLICATION SIGN}] ?)?" * 2 + "(.*)", re.ASCII)
 _FORM = re.compile(r"-(SXM\d?|PCIE|HBM\dE?)\b")  # It does not change a kind's memory.
 _SIZED = re.compile(r"(?:([A-Z][A-Z\d-]*)-)?(\d{1,4}(?:\.\d+)?)-?(GIB|GB|G)", re.ASCII)
+_MEMORY = re.compile(r"(\d{1,6}(?:\.\d+)?) ?([GT])(I)?B?", re.ASCII)
 
 
-def parse_cluster(text: str) -> list[Node]:
-    """Its nodes have as many cores as the roles want, and hosts of unknown size."""
+def parse_cluster(text: str, host: str | None = None) -> list[Node]:
+    """Its nodes have as many cores as the roles want. Without `host`, their memory is unknown."""
     tidy = re.sub(r"(?<=\d) (?=[X*\N{MULTIPLICATION SIGN}])", "", " ".join(text.upper().split()))
     counts = _COUNTS.fullmatch(tidy)
     assert counts is not None
@@ -51,8 +52,15 @@ def parse_cluster(text: str) -> list[Node]:
         )
     name, size = kind
     labels = {ACCELERATOR: name} if name else {}
-    free = {"GPU": gpus, "CPU": math.inf}
+    free = {"GPU": gpus, "CPU": math.inf} | ({} if host is None else {"memory": _memory(host)})
     return [Node(f"node {number + 1}", labels, free, size) for number in range(nodes)]
+
+
+def _memory(text: str) -> float:
+    size = _MEMORY.fullmatch(text.strip().upper())
+    if not size or not float(size[1]):
+        raise InputError(f"--host-memory: cannot read {text!r}. Write a size such as 512GiB or 2TB")
+    return float(size[1]) * math.pow(1024 if size[3] else 1000, {"G": 3, "T": 4}[size[2]])
 
 
 def _kind(text: str) -> tuple[str | None, float] | None:

@@ -1,5 +1,6 @@
 """The bytes of one worker's tensors in each phase. `benchmarks/memory.py` measures the same."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -56,10 +57,16 @@ class Workload:
         return 4 if self.dtype == "fp32" or (self.dtype == "auto" and not gpu) else 2
 
     @property
+    def shards(self) -> int:
+        """The workers that split each micro-batch. With run.in_process, a role has only one."""
+        return min(getattr(self.config, "sequence_parallel", 1), self.config.workers)
+
+    @property
     def tokens(self) -> int:
-        """Of the largest micro-batch. A long example runs alone, and a small step is one."""
-        share = self.step // self.config.workers + self.longest
-        return max(min(self.config.token_budget, share, self.step), self.longest)
+        """A worker's of the largest micro-batch. A long example runs alone. A small step is one."""
+        longest, step = (math.ceil(each / self.shards) for each in (self.longest, self.step))
+        share = self.step // self.config.workers + longest
+        return max(min(self.config.token_budget, share, step), longest)
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,8 @@ class Footprint:
     """On the host, if it takes turns on a GPU."""
     host: dict[Phase, float] = field(default_factory=dict)
     """What else it has on the host."""
+    backups: float = 0
+    """On the host, if it keeps in-memory checkpoints."""
 
 
 def footprint(workload: Workload, gpu: float | None) -> Footprint:
@@ -134,15 +143,16 @@ def _trainer(workload: Workload, config: TrainerConfig, gpu: float | None) -> Fo
         "load": state,
         "score": state | {"activations": _forward(workload, gpu), "buffers": buffers},
         "train": state | max(moments, key=lambda parts: sum(parts.values())),
-        "save": state | {"buffers": 8 * largest},
+        "save": state,
     }
     if workload.bucket:
         phases["sync"] = state | {"buffers": sync_buffers(workload, gpu)}
     host = dict.fromkeys(PHASES, offloaded)
-    host["load"] += width * shape.parameters * bool(gpu)  # Every rank reads the whole model.
-    host["save"] += 12 * shape.trained / ranks  # The copy that is written in the background.
+    # Layers are read one by one. Beside that one are the embedding and the output layer.
+    host["load"] += width * min(3 * shape.largest, shape.parameters)
+    host["save"] += 12 * shape.trained / ranks  # Copied, if an update comes before it is written.
     idle = sum(state.values())
-    return Footprint(idle, phases, idle, host)
+    return Footprint(idle, phases, idle, host, backups=2 * 12 * shard)  # It writes two in turn.
 
 
 def _frozen(workload: Workload, gpu: float | None) -> Footprint:
@@ -200,10 +210,10 @@ def _saved_per_token(shape: ModelShape, width: int) -> float:
 
 def _activations(workload: Workload, config: TrainerConfig, width: int) -> float:
     shape = workload.shape
-    layer = _saved_per_token(shape, width) / shape.layers
-    kept = width * shape.width if config.gradient_checkpointing else layer
+    layer, scores = _saved_per_token(shape, width) / shape.layers, _scores(workload, width)
+    kept = width * shape.width if config.gradient_checkpointing else layer + scores
     # The layer that the backward pass is in also holds its activations' gradients.
-    working = layer * (1.1 if config.gradient_checkpointing else 0.25)
+    working = layer * 1.1 + 2 * scores if config.gradient_checkpointing else layer * 0.25 + scores
     copies = 2 * width * shape.cached / shape.layers * workload.copied  # And their gradient.
     return workload.tokens * (shape.layers * kept + working + copies)
 
@@ -211,13 +221,20 @@ def _activations(workload: Workload, config: TrainerConfig, width: int) -> float
 def _forward(workload: Workload, gpu: float | None) -> float:
     """A pass without gradients, which holds a part of one layer at a time."""
     layer = _saved_per_token(workload.shape, workload.width(gpu)) / workload.shape.layers
-    return workload.tokens * layer * 0.6 + _logits(workload, gpu)
+    scores = 1.5 * _scores(workload, workload.width(gpu))
+    return workload.tokens * (layer * 0.6 + scores) + _logits(workload, gpu)
+
+
+def _scores(workload: Workload, width: int) -> float:
+    """For each token, what eager attention keeps in one layer: weights in fp32, and one more."""
+    return workload.shape.eager * workload.shape.heads * workload.longest * (4 + width)
 
 
 def _logits(workload: Workload, gpu: float | None) -> float:
     """A chunk in fp32. Beside it, the softmax's blocks or what a product needs converted."""
     shape, device = workload.shape, "cuda" if gpu else "cpu"
-    logits = min(workload.tokens * workload.read * shape.logits, LOGIT_CHUNK[device])
+    read = min(workload.read * workload.shards, 1)  # One worker may get all of a response.
+    logits = min(workload.tokens * read * shape.logits, LOGIT_CHUNK[device])
     beside = 3 * 4 * min(logits, LOGIT_BLOCK[device])
     if workload.width(gpu) < 4:
         beside = max(beside, 2 * logits, 0 if gpu else 4 * shape.logits * shape.width)

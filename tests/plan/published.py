@@ -30,11 +30,13 @@ class Published(NamedTuple):
 
 
 SMALL, LARGE, HUGE = "Qwen/Qwen3-4B-Instruct-2507", "Qwen/Qwen3-8B", "Qwen/Qwen3-32B"
+LARGEST = "meta-llama/Llama-3.3-70B-Instruct"
 SCORER = "Skywork/Skywork-Reward-V2-Llama-3.1-8B"
 MODELS = {
     SMALL: Published("qwen3", 4.0, 2560, 9728, 36, 32, 8, 151936, 262144, True),
     LARGE: Published("qwen3", 8.2, 4096, 12288, 36, 32, 8, 151936, 40960),
     HUGE: Published("qwen3", 32.8, 5120, 25600, 64, 64, 8, 151936, 40960),
+    LARGEST: Published("llama", 70.6, 8192, 28672, 80, 64, 8, 128256, 131072),
     "Qwen/Qwen2.5-32B": Published("qwen2", 32.8, 5120, 27648, 64, 40, 8, 152064, 131072),
     "allenai/OLMo-2-0425-1B-Instruct": Published(
         "olmo2", 1.5, 2048, 8192, 16, 16, 16, 100352, 4096

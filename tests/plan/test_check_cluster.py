@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.plan.published import HUGE, LARGE, SCORER, published, run_check
+from tests.plan.published import HUGE, LARGE, LARGEST, SCORER, published, run_check
 from tests.runs import merged
 
 
@@ -95,6 +95,25 @@ def test_a_tight_fit_idle_gpus_and_the_hosts_memory_are_pointed_out(capsys, monk
     tight = run_check(capsys, config, "--cluster", f"5x{peak + 1:.0f}GiB", budget)
     assert "policy: the peak is over 95% of the GPU" in tight
     assert "idle" not in tight
+
+
+def test_a_host_that_is_too_small_for_in_memory_checkpoints_is_told_what_to_give_up(capsys):
+    command = grpo(policy={"workers": 4}), "--cluster", "8xH100", "--host-memory", "256GiB"
+    usual = " ".join(run_check(capsys, *command, "run.warm_spares=true").split())
+    assert "warm spares 2.5" in usual
+    assert "In-memory checkpoints take 183.1 more, and are off on nodes of less than 732" in usual
+    output = run_check(capsys, *command, "checkpoint.in_memory=always", status=2)
+    assert re.search(r"host memory: .* has 256.0 .*in-memory checkpoints 183.1", output)
+    assert ways(output)[0] == ["checkpoint.in_memory=never"]
+
+
+def test_long_responses_that_do_not_fit_are_split_over_workers(capsys):
+    policy = {"workers": 32, "zero_stage": 3, "gradient_checkpointing": True, "group": "all"}
+    engines = {"max_new_tokens": 32_000, "tensor_parallel": 8, "workers": 4, "group": "all"}
+    command = grpo(LARGEST, policy=policy, rollout=engines), "--cluster", "4x8xH100"
+    assert ways(run_check(capsys, *command, status=2))[0] == ["policy.sequence_parallel=2"]
+    assert "different nodes" not in run_check(capsys, *command, "policy.sequence_parallel=2")
+    assert "different nodes" in run_check(capsys, *command, "policy.sequence_parallel=16")
 
 
 def test_engines_that_cannot_divide_the_heads_are_refused(capsys):

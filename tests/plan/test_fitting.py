@@ -10,7 +10,8 @@ from actors.dry_load import dry_load, shape_of
 from benchmarks.families.tiny import tiny_family
 from orchestrator.plan.fitting import MemoryPlan
 from orchestrator.plan.hardware import parse_cluster
-from orchestrator.plan.memory import GIB, PHASES, Workload
+from orchestrator.plan.host import HostUse
+from orchestrator.plan.memory import GIB, PHASES, Workload, footprint
 from orchestrator.plan.sizing import choose
 from tests.plan.published import LARGE, published
 
@@ -23,14 +24,20 @@ def shape():
     return shape_of(dry_load("policy", ModelConfig(model=published(LARGE))))
 
 
-def plan(cluster, **roles):
+def plan(cluster, longest=2048, host=None, use=None, **roles):
     workloads = {
         role: Workload(
-            config, shape(), "auto", 2048, 2**21, typical=1024, bucket=2**26 * (role != "reference")
+            config,
+            shape(),
+            "auto",
+            longest,
+            2**21,
+            typical=1024,
+            bucket=2**26 * (role != "reference"),
         )
         for role, config in roles.items()
     }
-    return MemoryPlan.of(roles, workloads, parse_cluster(cluster))
+    return MemoryPlan.of(roles, workloads, parse_cluster(cluster, host), use or HostUse())
 
 
 def peaks(found, gpu=0):
@@ -54,6 +61,29 @@ def test_the_chosen_budget_leaves_a_tenth_free_and_twice_that_budget_does_not():
         return peaks(found)["train"] / GIB
 
     assert used(budget("8x80GiB")) <= 72 < used(2 * budget("8x80GiB"))
+
+
+def test_workers_that_split_a_long_sequence_divide_its_activations_and_nothing_else():
+    def held(shards):
+        policy = PolicyConfig(workers=8, sequence_parallel=shards, micro_batch_tokens=1024)
+        found = plan("8xH100", 131_072, policy=policy)
+        return found.peak(found.devices[0], "train")[1]
+
+    whole, quarter = held(1), held(4)
+    assert quarter.pop("activations") == pytest.approx(whole.pop("activations") / 4, rel=0.02)
+    assert quarter == whole
+
+
+def test_a_frozen_role_whose_attention_is_eager_needs_room_for_every_pair_of_tokens():
+    def activations(model, tokens):
+        found = shape_of(dry_load("reference", ReferenceConfig(model=tiny_family(model))))
+        workload = Workload(ReferenceConfig(), found, "auto", tokens, tokens, read=0)
+        return footprint(workload, 80 * GIB).phases["score"]["activations"]
+
+    for model, growth in (("llama", 2), ("gpt_oss", 4)):
+        assert activations(model, 32_768) / activations(model, 16_384) == pytest.approx(
+            growth, 0.01
+        )
 
 
 def sizes_for(config, **changes):
@@ -122,3 +152,31 @@ def test_an_offloaded_optimizer_moves_from_the_gpu_to_the_host():
     plain, offloaded = (plan("B200", policy=PolicyConfig(offload=o)) for o in ("none", "optimizer"))
     assert peaks(plain)["load"] - peaks(offloaded)["load"] == pytest.approx(6 * WEIGHTS, rel=0.01)
     assert offloaded.host_peak(offloaded.nodes[0], "train")["policy"] > 6 * WEIGHTS
+
+
+@pytest.mark.parametrize(
+    ("use", "host", "stage", "expected"),
+    [
+        (HostUse("always"), "100GB", 3, {"in-memory checkpoints": 24 * 8.19e9 / 2}),
+        (HostUse("always"), None, 0, {"in-memory checkpoints": 24 * 8.19e9 * 8}),
+        (HostUse("auto"), "400GB", 3, {"in-memory checkpoints": 24 * 8.19e9 / 2}),
+        (HostUse("auto"), "390GB", 3, {}),
+        (
+            HostUse(warm_spares=True, uploads=True),
+            None,
+            3,
+            {"warm spares": 2**32, "uploads": 2**29},
+        ),
+    ],
+)
+def test_recovery_and_uploads_take_host_memory_on_each_of_two_nodes(use, host, stage, expected):
+    found = plan("2x8xH100", host=host, use=use, policy=PolicyConfig(workers=16, zero_stage=stage))
+    held = found.host_peak(found.nodes[1], "save")
+    del held["policy"]
+    assert held == pytest.approx(expected, rel=0.01)
+
+
+def test_no_rank_holds_the_whole_model_on_the_host_as_it_loads():
+    found = plan("8xH100", policy=PolicyConfig(workers=8, zero_stage=3))
+    embedding = 2 * 151936 * 4096
+    assert found.host_peak(found.nodes[0], "load") == {"policy": 8 * 3 * embedding}

@@ -44,6 +44,14 @@ def test_any_other_text_is_refused_with_the_form_and_the_kinds(text):
         parse_cluster(text)
 
 
+def test_a_hosts_memory_is_read_as_people_type_it():
+    sizes = {"2TB": 2e12, " 1.5 tib": 1.5 * 2**40, "512G": 512e9, "512Gi": 2**39}
+    assert {text: parse_cluster("H100", text)[0].free["memory"] for text in sizes} == sizes
+    for text in ("", "512", "0GB", "-1TB", "2 PB"):
+        with pytest.raises(InputError, match=r"--host-memory: .* such as 512GiB or 2TB"):
+            parse_cluster("H100", text)
+
+
 @pytest.mark.parametrize(
     ("script", "mib"), [("echo 81559; echo 40960", 40960), ("echo [N/A]", 0), ("exit 9", 0)]
 )

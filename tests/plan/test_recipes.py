@@ -19,7 +19,8 @@ TINY = {
     "qwen2": lambda: tiny_model("qwen2", "bpe", max_position_embeddings=256),
     "qwen3": lambda: tiny_model("qwen2", "bpe", max_position_embeddings=256),
     "olmo2": lambda: tiny_model("gpt_neox", "pieces", max_position_embeddings=256),
-    "llama": lambda: tiny_model("llama", "bytes", labels=1, max_position_embeddings=256),
+    "llama": lambda: tiny_model("llama", "bpe", max_position_embeddings=256),
+    "scorer": lambda: tiny_model("llama", "bytes", labels=1, max_position_embeddings=256),
 }
 
 
@@ -35,7 +36,9 @@ def recipe(name):
 
 
 def test_there_is_a_recipe_for_one_gpu_one_node_and_several():
-    assert sorted(CLUSTERS.values()) == ["1x1x24GB", *["1x8xH100"] * 4, "2x8xH100", "8x8xH100"]
+    assert set(CLUSTERS.values()) == {"1x1x24GB", "1x8xH100", "2x8xH100", "4x8xH100", "8x8xH100"}
+    assert MODELS[recipe("70b-four-nodes")[0]["policy"]["model"]].billions > 70
+    assert recipe("32b-long")[0]["rollout"]["max_new_tokens"] > 32_000
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -55,7 +58,8 @@ def test_a_recipe_fits_its_cluster_with_room_to_spare(name, tmp_path, capsys):
         settings["environment"]["functions"] = [f"{RECIPES}/tools.py:calculator"]
     settings["data"] |= {"train": "/cluster/rows.jsonl", "eval": None}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(settings))
-    output = run_check(capsys, tmp_path / "recipe.yaml", "--cluster", CLUSTERS[name])
+    cluster = "--cluster", CLUSTERS[name], "--host-memory", "1TiB"
+    output = run_check(capsys, tmp_path / "recipe.yaml", *cluster)
     rows = re.findall(r"^node.*GPUs? [\d-]+((?: +\d+\.\d)+) *$", output, re.MULTILINE)
     assert rows
     for *peaks, size in (map(float, row.split()) for row in rows):
@@ -66,7 +70,8 @@ def test_a_recipe_fits_its_cluster_with_room_to_spare(name, tmp_path, capsys):
 def test_a_recipes_settings_train_tiny_models(name, tmp_path):
     settings, models = recipe(name)
     for each in models:
-        each |= {"model": TINY[MODELS[each["model"]].family](), "template": TEMPLATE}
+        family = "scorer" if each["model"] == SCORER else MODELS[each["model"]].family
+        each |= {"model": TINY[family](), "template": TEMPLATE}
     columns = re.findall(r"{{ (\w+) }}", settings["data"].get("prompt_template", "{{ prompt }}"))
     rows = ({columns[0]: f"{n} + 1?", "answer": str(n + 1)} for n in range(4))
     (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -77,6 +82,8 @@ def test_a_recipes_settings_train_tiny_models(name, tmp_path):
         "rollout": {"engine": "transformers", "tensor_parallel": 1, "max_new_tokens": 4},
         "algorithm": {"critic_warmup_steps": 1} if "critic" in settings else {},
     }
+    if "sequence_parallel" in settings["policy"]:  # A tiny model has two heads.
+        small["policy"] = {"sequence_parallel": 2}
     if settings["algorithm"].get("drop_ties"):  # A tiny model solves nothing, so all would tie.
         (tmp_path / "rules.py").write_text(RULES)
         small["rewards"] = {"correct": {"function": f"{tmp_path}/rules.py:letters", "workers": 1}}

@@ -1,4 +1,4 @@
-"""DeepSpeed behind a small interface. No other module touches it, or its internals."""
+"""DeepSpeed behind a small interface. No other module touches its engine, or its internals."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence

@@ -42,6 +42,7 @@ def advice(role: str, config: WorkersConfig, phase: str) -> str:
     elif isinstance(config, TrainerConfig):
         ways |= {
             f"set {key}gradient_checkpointing=true": passes and not config.gradient_checkpointing,
+            f"raise {key}sequence_parallel": passes and config.workers > config.sequence_parallel,
             f"set {key}zero_stage=3": config.zero_stage < 3 and config.workers > 1,
             f"raise {key}workers": True,
             "raise rollout.tensor_parallel": phase == "sync" and bool(config.group),

@@ -22,13 +22,14 @@ from orchestrator.cluster.tasks import together, unattended
 from orchestrator.cluster.trainers import Rollback
 from orchestrator.cluster.worker import Worker, WorkerLost
 from orchestrator.config.schema import InMemory
+from orchestrator.plan.host import BACKUP_SHARE
 from orchestrator.stages.stage import Stage
 from orchestrator.telemetry.journal import Journal
 
 Trainer = TrainerClient[Any, Any]
 
 # The limits of `auto`.
-_OF_MEMORY, _OF_AVAILABLE = 1 / 4, 1 / 2
+_OF_AVAILABLE = 1 / 2
 _OF_TIME = 1 / 10
 _NEGLIGIBLE = 0.1  # Seconds
 
@@ -162,7 +163,7 @@ class Backups:
         self._bytes[trainer] = taken
         for keeper in set(own.keepers):
             available = await keeper.call(lambda role: role.available)
-            room = min(_OF_MEMORY * keeper.process.memory, _OF_AVAILABLE * available)
+            room = min(BACKUP_SHARE * keeper.process.memory, _OF_AVAILABLE * available)
             if (needed := sum(each[keeper.process.node] for each in self._bytes.values())) > room:
                 self._wanted = "never"
                 self._journal.note(

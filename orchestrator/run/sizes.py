@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 
 from pydantic import PositiveInt
 from typing_extensions import TypedDict
@@ -28,8 +29,10 @@ def recall(folder: RunFolder, config: JobConfig) -> dict[str, int]:
     """Each role's size. Where the config has changed since the scaling, the config wins."""
     if config.run.in_process:
         return dict.fromkeys(config.roles(), 1)
-    sizes = {name: role.workers for name, role in config.roles().items()}
+    roles = config.roles()
+    sizes = {name: role.workers for name, role in roles.items()}
     for name, scaled in folder.read("scale.json", {}, dict[str, _Scaled]).items():
         if sizes.get(name) == scaled["configured"]:
-            sizes[name] = scaled["workers"]
+            refused = any(replace(roles[name], workers=scaled["workers"]).problems())
+            sizes[name] = scaled["configured" if refused else "workers"]
     return sizes

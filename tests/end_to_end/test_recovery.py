@@ -150,7 +150,8 @@ def test_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):
     older, newest = run.saved()[-2:]
     shard = checkpoints / f"step-{newest:06}/critic/exp_avg-00000.safetensors"
     os.truncate(shard, shard.stat().st_size // 2)
-    run.finish("run.steps=22", "policy.workers=2", "policy.zero_stage=3", "critic.workers=2")
+    split = "policy.workers=2", "policy.zero_stage=3", "policy.sequence_parallel=2"
+    run.finish("run.steps=22", *split, "critic.workers=2")
     assert f"{shard} is damaged" in run.output
     assert f"going on after step {older}" in run.output
 

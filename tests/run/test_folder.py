@@ -37,6 +37,8 @@ def test_a_scaled_size_holds_until_the_config_names_another(tmp_path):
         sizes.remember(folder, SftConfig(workers=1), {"model": 4})
         assert sizes.recall(folder, SftConfig(workers=1)) == {"model": 4}
         assert sizes.recall(folder, SftConfig(workers=2)) == {"model": 2}
+        sizes.remember(folder, SftConfig(workers=2), {"model": 3})
+        assert sizes.recall(folder, SftConfig(workers=2, sequence_parallel=2)) == {"model": 2}
 
 
 def test_the_trace_is_whole_json_after_every_step_and_across_a_resume(tmp_path):

@@ -7,60 +7,73 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 U = TypeVar("U")
 
+Recipe = tuple[Any, ...]
+"""(None, a value), (a `Source`, a place in it) or (a function, the recipes of its arguments).
 
-class Held(ABC, Generic[T]):
-    """Reading one raises DataLost if the node that held it has died."""
+Plain tuples pickle fifteen times as fast as objects, and a step sends hundreds of thousands.
+"""
 
-    __slots__ = ()
+
+class Source(ABC):
+    """Where values lie. Reading raises DataLost if its node has died."""
 
     @abstractmethod
-    def get(self) -> T:
-        """In a worker."""
+    def get(self, place: Any) -> Any: ...
 
     @abstractmethod
-    async def fetch(self) -> T:
-        """In the driver, which then holds a copy."""
+    async def fetch(self, place: Any) -> Any: ...
+
+
+class Held(Generic[T]):
+    """If a Ray worker returns one, the value stays in that node's object store."""
+
+    __slots__ = ("_recipe",)
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Held, (self._recipe,)
+
+    @staticmethod
+    def of(value: U) -> "Held[U]":
+        return Held((None, value))
+
+    @staticmethod
+    def all(parts: "Iterable[Held[U]]") -> "Held[list[U]]":
+        return Held((_listed, [each._recipe for each in parts]))
 
     def then(self, function: Callable[..., U], *others: object) -> "Held[U]":
         """`function(value, *others)`, computed by whoever reads it. Others may be held too."""
-        return _Derived(function, (self, *others))
-
-
-class Here(Held[T]):
-    """A value in this process. If a Ray worker returns one, it stays in that node's store."""
-
-    __slots__ = ("_value",)
-
-    def __init__(self, value: T) -> None:
-        self._value = value
+        recipes = [x._recipe if isinstance(x, Held) else (None, x) for x in others]
+        return Held((function, (self._recipe, *recipes)))
 
     def get(self) -> T:
-        return self._value
+        """In a worker."""
+        value: T = _get(*self._recipe)
+        return value
 
     async def fetch(self) -> T:
-        return self._value
-
-
-class _Derived(Held[T]):
-    __slots__ = ("_arguments", "_function")
-
-    def __init__(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
-        self._function, self._arguments = function, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:  # Several times as fast as the default.
-        return _Derived, (self._function, self._arguments)
-
-    def get(self) -> T:
-        return self._function(*(x.get() if isinstance(x, Held) else x for x in self._arguments))
-
-    async def fetch(self) -> T:
-        values = [await x.fetch() if isinstance(x, Held) else x for x in self._arguments]
-        return self._function(*values)
+        """In the driver, which then has a copy."""
+        value: T = await _fetch(*self._recipe)
+        return value
 
 
 def hold(values: Iterable[T]) -> list[Held[T]]:
-    return [Here(value) for value in values]
+    return list(map(Held.of, values))
 
 
-def read(held: Iterable[Held[T]]) -> list[T]:
-    return [each.get() for each in held]
+def _listed(*values: T) -> list[T]:
+    return list(values)
+
+
+def _get(how: Any, what: Any) -> Any:
+    if isinstance(how, Source):
+        return how.get(what)
+    return how(*[_get(*each) for each in what]) if how else what
+
+
+async def _fetch(how: Any, what: Any) -> Any:
+    if isinstance(how, Source):
+        return await how.fetch(what)
+    return how(*[await _fetch(*each) for each in what]) if how else what

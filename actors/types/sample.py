@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from actors.types.held import Held, Here
+from actors.types.held import Held
 from actors.types.score import Score
 from actors.types.trajectory import (
     Counts,
@@ -30,7 +30,7 @@ class Reading(NamedTuple, Generic[F]):
 
 
 def readings(answers: Iterable[F | Dropped]) -> list[Reading[F] | Dropped]:
-    return [x if isinstance(x, Dropped) else Reading(Here(x), x.counts) for x in answers]
+    return [x if isinstance(x, Dropped) else Reading(Held.of(x), x.counts) for x in answers]
 
 
 class Sample(NamedTuple):
@@ -70,7 +70,7 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, sampled: Trajectory) -> "Sample":
-        transcript, held = sampled.transcript, Here(sampled)
+        transcript, held = sampled.transcript, Held.of(sampled)
         versions = sampled.versions if len(sampled.versions) else np.zeros(1, np.int32)
         return cls(
             sampled.key,

@@ -9,7 +9,7 @@ from typing import Any, Self
 MAX_REASON = 2000  # Characters
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)  # Slots would make it slow to pickle.
 class Score:
     """What one rewarder made of one transcript."""
 
@@ -47,6 +47,8 @@ class Score:
 
 def as_number(found: Any) -> float | None:
     """A finite number as a float, also out of a one-element list, array or tensor. Else None."""
+    if type(found) is float:
+        return found if math.isfinite(found) else None
     if hasattr(found, "tolist"):
         found = found.tolist()
     if isinstance(found, list) and len(found) == 1:

@@ -36,7 +36,7 @@ class Sampling(NamedTuple):
     top_k: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)  # Slots would make it slow to pickle.
 class Request:
     """What an engine needs to sample one response."""
 

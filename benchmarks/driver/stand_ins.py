@@ -2,17 +2,19 @@
 
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from actors.types.batches import Update, Weighted
-from actors.types.held import read
+from actors.types.held import Held
 from actors.types.score import Score
 from actors.types.spans import Spans
 from actors.types.trajectory import ReferenceLogprobs, Request, Trajectory, Values
 from actors.types.transcript import Floats, Transcript
 
 PROMPT_TOKENS = 256
+_AT_ONCE = 128
 _COUNTS = {"response_tokens": 1.0, "seconds": 0.0}
 
 
@@ -24,18 +26,18 @@ class StandIn:
     """It plays every role."""
 
     def __init__(self, name: str, tokens: int, ends_a_call: int) -> None:
-        self.sender, self.read = self, read
+        self.sender = self
         self._name = name
         self._actions = tokens - PROMPT_TOKENS
         self._ends_a_call = ends_a_call
         self._running: list[Request] = []
 
     def generate(self, requests: Sequence[Request], version: int) -> list[Trajectory]:
-        """Responses end in no order, so a group comes from several calls."""
-        self._running += requests
-        random.shuffle(self._running)
-        count = min(self._ends_a_call, len(self._running))
-        return [self._sampled(self._running.pop(), version) for _ in range(count)]
+        """It writes `_AT_ONCE` responses at a time, and those end in no order."""
+        running = [*self._running, *requests]
+        begun = random.sample(running[:_AT_ONCE], min(_AT_ONCE, len(running)))
+        self._running = begun[self._ends_a_call :] + running[_AT_ONCE:]
+        return [self._sampled(request, version) for request in begun[: self._ends_a_call]]
 
     def _sampled(self, request: Request, version: int) -> Trajectory:
         ids = np.random.default_rng(request.seed).integers(2**16, size=self._actions, dtype="i4")
@@ -60,6 +62,9 @@ class StandIn:
 
     def update(self, batch: Sequence[Weighted[Trajectory]], *_: object) -> Update[Floats]:
         return Update({"loss": 0.0}, 1.0, [_logprobs(each.example.transcript) for each in batch])
+
+    def read(self, share: Sequence[Held[Any]]) -> list[Any]:
+        return Held.all(share).get()
 
     def precision(self) -> str:
         return "bf16"

@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from statistics import fmean, pstdev
+from statistics import fmean
 from typing import Any, Self
+
+import numpy as np
 
 from actors.errors import RunError
 from actors.rewards import Fallback, RewarderConfig, Score
@@ -191,7 +193,7 @@ def _values(scores: Sequence[Score]) -> list[float]:
 def _summary(total: Sequence[float | None]) -> dict[str, float]:
     """A mean of nothing is left out, never reported as zero."""
     kept = [reward for reward in total if reward is not None]
-    metrics = {"reward/mean": fmean(kept), "reward/std": pstdev(kept)} if kept else {}
+    metrics = {"reward/mean": fmean(kept), "reward/std": float(np.std(kept))} if kept else {}
     return metrics | {"reward/dropped": len(total) - len(kept)}
 
 
@@ -204,7 +206,7 @@ def _metrics(total: list[float | None], scores: Mapping[str, list[Score]]) -> di
     for name, each in scores.items():
         prefix = f"reward/{name}"
         if values := _values(each):
-            metrics |= {prefix: fmean(values), f"{prefix}/std": pstdev(values)}
+            metrics |= {prefix: fmean(values), f"{prefix}/std": float(np.std(values))}
         metrics[f"{prefix}/failures"] = sum(score.error is not None for score in each)
         counts = defaultdict(list)
         for score in each:

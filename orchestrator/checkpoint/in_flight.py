@@ -1,7 +1,6 @@
 """The samples in flight of a stage's state. A trainer's ranks write and read them, a chunk each."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,12 +9,12 @@ import xxhash
 from actors import storage
 from actors.errors import DataLost
 from actors.storage import Location
-from actors.types.held import Held, read
+from actors.types.held import Held
 from actors.types.sample import Sample
 from actors.types.trajectory import Trajectory
 from orchestrator.algorithm.returns import groups
 from orchestrator.checkpoint import trajectories
-from orchestrator.clients.chunks import chunks, spread
+from orchestrator.clients.chunks import chunks, compute
 from orchestrator.cluster.trainers import TrainerGroup
 
 FOLDER = "in_flight"
@@ -27,12 +26,13 @@ async def save(
     """Returns the state as JSON, which names the files, and those files' checksums."""
     if not (batch := list(chain(*state.get("in_flight") or ()))):
         return state, {}
-    shares = {
-        f"{FOLDER}/samples-{number:05}.safetensors": [each.sampled for each in batch[chunk]]
+    parts = {
+        f"{FOLDER}/samples-{number:05}.safetensors": Held.all(each.sampled for each in batch[chunk])
         for number, chunk in enumerate(chunks(batch))
     }
+    writing = [part.then(_write, checkpoint / name) for name, part in parts.items()]
     try:
-        files = dict(await spread(ranks, partial(_write, checkpoint), list(shares.items())))
+        files = dict(zip(parts, await compute(ranks, writing), strict=True))
     except DataLost:  # A resume samples them anew.
         files = {}
     return {**state, "in_flight": list(files)}, files
@@ -45,16 +45,17 @@ async def load(
     if not (stored := state.get("in_flight")):
         return state
     if isinstance(stored[0], str):
-        batch = list(chain(*await spread(ranks, _read, [checkpoint / name for name in stored])))
+        reading = [Held.of(checkpoint / name).then(_read) for name in stored]
+        batch = list(chain(*await compute(ranks, reading)))
     else:
         batch = list(map(Sample.of, trajectories.from_format_1(stored, step + 1)))
     return {**state, "in_flight": groups(batch)}
 
 
-def _write(checkpoint: Location, share: tuple[str, Sequence[Held[Trajectory]]]) -> tuple[str, str]:
-    name, content = share[0], trajectories.encode(read(share[1]))
-    storage.write(checkpoint / name, lambda: [content])
-    return name, xxhash.xxh3_128_hexdigest(content)
+def _write(batch: Sequence[Trajectory], file: Location) -> str:
+    content = trajectories.encode(batch)
+    storage.write(file, lambda: [content])
+    return xxhash.xxh3_128_hexdigest(content)
 
 
 def _read(file: Location) -> list[Sample]:

@@ -1,12 +1,12 @@
 """Work on a step's arrays that needs no model, spread over the CPUs of a trainer's ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from actors.types.held import Held
 from actors.types.sample import Sample
 from orchestrator.cluster.trainers import TrainerGroup
 
-A = TypeVar("A")
 T = TypeVar("T")
 
 CHUNK_TOKENS = 2**21
@@ -24,12 +24,9 @@ def chunks(batch: Sequence[Sample]) -> list[slice]:
     return [*found, slice(start, None)]
 
 
-async def spread(
-    ranks: TrainerGroup[Any], function: Callable[[A], T], arguments: Sequence[A]
-) -> list[T]:
-    """One call for each argument. It needs no device, and so takes no turn."""
+async def compute(ranks: TrainerGroup[Any], work: Sequence[Held[T]]) -> list[T]:
+    """Have the ranks work these out, one a call. That needs no device, and so takes no turn."""
     results = list[T]()
-    for first in range(0, len(arguments), ranks.size):
-        shares = arguments[first : first + ranks.size]
-        results += await ranks.scatter(lambda _, argument: function(argument), shares)
+    for first in range(0, len(work), ranks.size):
+        results += await ranks.scatter(lambda _, own: own.get(), work[first : first + ranks.size])
     return results

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from actors.types.sample import Sample
 from actors.types.trajectory import Key, Request
@@ -38,14 +38,14 @@ class _Submission:
     results: dict[Key, Any] = field(default_factory=dict)
 
 
-@dataclass(order=True, frozen=True)
-class Entry:
+class Entry(NamedTuple):
     key: Key
-    item: Any = field(compare=False)
-    submission: _Submission = field(compare=False)
-    cost: int = field(compare=False)
+    """No two have the same, so it alone decides their order."""
+    item: Any
+    submission: _Submission
+    cost: int
     """In tokens, or 1 for a request, whose length nobody knows yet."""
-    rest: int = field(compare=False)
+    rest: int
     """The cost from here to the end of its submission."""
 
 

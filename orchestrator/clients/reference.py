@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from actors.config import PolicyConfig, ReferenceConfig
 from actors.rendezvous import World
 from actors.teachers.config import ServedTeacherConfig, TeacherConfig
-from actors.types.held import read
+from actors.types.held import Held
 from actors.types.sample import Reading, Sample, readings
 from actors.types.trajectory import Dropped, Key, ReferenceLogprobs
 from orchestrator.clients.policy import PolicyClient
@@ -70,10 +70,11 @@ class ReferenceClient(RoleQueue["Reference | ServedTeacher", Sample, Found]):
         transcripts = [each.transcript for each in items]
         if self._briefing:
             transcripts = [each.then(self._briefing) for each in transcripts]
+        held = Held.all(transcripts)
         if self._silence:
             self._silence.sent(each.key for each in items)
         found = await replica.call(
-            lambda reference: readings(reference.logprobs(read(transcripts))),
+            lambda reference: readings(reference.logprobs(held.get())),
             concurrent=self._only_waits,
         )
         if self._silence:

@@ -1,6 +1,6 @@
 """Leaving the large parts of a call's result in Ray's object store.
 
-A call has two return values. The driver reads the first, in which each `Here` has become a range
+A call has two return values. The driver reads the first, in which each `Held` has become a range
 of the second, the parcel. The driver owns that, so it outlives the worker, though not its node.
 One parcel for a whole call spares the driver an object for each sample.
 """
@@ -9,7 +9,8 @@ import io
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import ray
@@ -17,9 +18,9 @@ from numpy.typing import NDArray
 from ray import cloudpickle
 
 from actors.errors import DataLost
-from actors.types.held import Held, Here
+from actors.types.held import Held, Source
 
-T = TypeVar("T")
+Range = tuple[int, int]
 Parcel = NDArray[np.uint8]
 """An array, since Ray maps those from its store without a copy."""
 
@@ -40,10 +41,10 @@ class _Packer(cloudpickle.CloudPickler):  # type: ignore[misc]
     def __init__(self, rest: io.BytesIO, parcel: io.BytesIO) -> None:
         super().__init__(rest)
         self._parcel = parcel
-        self._ranges: dict[Here[Any], tuple[int, int]] = {}
+        self._ranges: dict[Held[Any], Range] = {}
 
-    def persistent_id(self, value: object) -> tuple[int, int] | None:
-        if not isinstance(value, Here):
+    def persistent_id(self, value: object) -> Range | None:
+        if not isinstance(value, Held):
             return None
         if value not in self._ranges:
             start = self._parcel.tell()
@@ -55,32 +56,29 @@ class _Packer(cloudpickle.CloudPickler):  # type: ignore[misc]
 class _Unpacker(pickle.Unpickler):
     def __init__(self, rest: bytes, parcel: "ray.ObjectRef[Parcel]") -> None:
         super().__init__(io.BytesIO(rest))
+        self._source = _Stored(parcel)
+
+    def persistent_load(self, place: Range) -> Held[Any]:
+        return Held((self._source, place))
+
+
+class _Stored(Source):
+    def __init__(self, parcel: "ray.ObjectRef[Parcel]") -> None:
         self._parcel = parcel
 
-    def persistent_load(self, where: tuple[int, int]) -> Held[Any]:
-        return _Stored(self._parcel, *where)
+    def get(self, place: Range) -> Any:
+        return pickle.loads(self._mapped[slice(*place)].data)
 
-
-class _Stored(Held[T]):
-    __slots__ = ("_parcel", "_start", "_stop")
-
-    def __init__(self, parcel: "ray.ObjectRef[Parcel]", start: int, stop: int) -> None:
-        self._parcel, self._start, self._stop = parcel, start, stop
-
-    def __reduce__(self) -> tuple[Any, ...]:  # Several times as fast as the default.
-        return _Stored, (self._parcel, self._start, self._stop)
-
-    def get(self) -> T:
+    async def fetch(self, place: Range) -> Any:
         with _noticing_loss():
-            return self._from(ray.get(self._parcel))
+            return pickle.loads((await self._parcel)[slice(*place)].data)
 
-    async def fetch(self) -> T:
+    @cached_property
+    def _mapped(self) -> Parcel:
+        """Once for all the values that a call reads from it."""
         with _noticing_loss():
-            return self._from(await self._parcel)
-
-    def _from(self, parcel: Parcel) -> T:
-        value: T = pickle.loads(parcel[self._start : self._stop].data)
-        return value
+            parcel: Parcel = ray.get(self._parcel)
+        return parcel
 
 
 @contextmanager

@@ -62,11 +62,10 @@ def _is_truncated(sample: Sample) -> bool:
 
 
 def tally(
-    trained: Sequence[tuple[Trajectory, Floats]], step: int, config: TrainConfig
+    batch: Sequence[Trajectory], logprobs: Sequence[Floats], step: int, config: TrainConfig
 ) -> dict[str, Moments]:
     """Of some of a step's samples, each with the trainer's log-probs before the update."""
-    batch, logprobs = [each for each, _ in trained], [own for _, own in trained]
-    gaps = [np.abs(each.logprobs - own) for each, own in trained]
+    gaps = [np.abs(each.logprobs - own) for each, own in zip(batch, logprobs, strict=True)]
     fresh = (each.versions == step - 1 for each in batch)
     figures = {
         "gap": Moments.of(gaps),

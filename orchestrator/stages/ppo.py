@@ -110,7 +110,7 @@ class PPO:
             if learns:  # A policy that stands still says nothing about the weight.
                 state = replace(state, kl_coef=kl.adapted(kl_coef, state.kl, len(batch), algorithm))
         trained = list(map(Sample.with_old_logprobs, batch, by_policy.outputs))
-        shown = await inspected(trained, config)
+        shown = await self.per_token.read(inspected(trained, config))
         return self._finish(state, StepResult(metrics, records, trained, shown))
 
     async def _with_scores_and_values(self, sampled: Sequence[Sample]) -> list[Sample]:

@@ -187,7 +187,7 @@ def test_a_critic_gets_no_credit_for_agreeing_with_itself_over_a_long_response(g
         earning(*[0] * 255, reward, values=[guess] * 256)
         for reward, guess in zip((0, 1, 0, 1), guesses, strict=True)
     ]
-    figures = pooled(tally([(each, each.logprobs)], 1, TrainConfig()) for each in batch)
+    figures = pooled(tally([each], [each.logprobs], 1, TrainConfig()) for each in batch)
     found = of_actions([], figures)["critic/explained_variance"]
     assert found == pytest.approx(expected, abs=1e-5)
 

@@ -15,7 +15,7 @@ from actors.config import WorkersConfig
 from actors.rewards.streaming import POLL_SECONDS, Batch, Exchange
 from actors.roles.rollout import LONGEST_CALL, SHORTEST_CALL
 from actors.types.batches import Update, Weighted
-from actors.types.held import read
+from actors.types.held import Held
 from actors.types.score import Score
 from actors.types.spans import Spans
 from actors.types.trajectory import Key, ReferenceLogprobs, Request, Trajectory, Values
@@ -96,7 +96,7 @@ class StandIn:
     def __init__(self, name: str, wakes: list[str], workload: Workload) -> None:
         self.seconds = 0.0
         """That the last call takes."""
-        self.sender, self.read = self, read
+        self.sender = self
         self._name = name
         self._wakes = wakes
         self._scoring: dict[Key, float] = {}
@@ -128,6 +128,9 @@ class StandIn:
 
     def receive(self, version: int, resume: bool) -> None:
         self.seconds = SYNC + self.engine.reread()
+
+    def read(self, share: Sequence[Held[Any]]) -> list[Any]:
+        return Held.all(share).get()
 
     def precision(self) -> str:
         return "bf16"

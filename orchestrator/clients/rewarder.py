@@ -11,9 +11,10 @@ from actors.rewards import Rewarder, RewarderConfig, Score, rewarder_class
 from actors.rewards.endpoint import EndpointConfig
 from actors.rewards.kinds.rule import RuleConfig, RuleRewarder
 from actors.rewards.streaming import StreamingRewarder
-from actors.types.held import read
+from actors.types.held import Held
 from actors.types.sample import Sample
 from actors.types.trajectory import Key
+from actors.types.transcript import Transcript
 from orchestrator.clients.queue import Entry, RoleQueue, by_key
 from orchestrator.clients.silence import Silence
 from orchestrator.cluster.fleet import Fleet
@@ -69,8 +70,8 @@ class RewarderClient(RoleQueue[Rewarder, Sample, Score]):
     ) -> Mapping[Key, Score]:
         if self._streams:
             return await self._exchange(cast(Worker[StreamingRewarder], replica), items)
-        transcripts = [each.transcript for each in items]
-        scores = await replica.call(lambda rewarder: rewarder.score(read(transcripts)))
+        transcripts = Held.all(each.transcript for each in items)
+        scores = await replica.call(lambda rewarder: rewarder.score(transcripts.get()))
         if len(scores) != len(items):
             raise RunError(f"{self._group.name} gave {len(scores)} scores for {len(items)} samples")
         return by_key(items, scores)
@@ -78,16 +79,14 @@ class RewarderClient(RoleQueue[Rewarder, Sample, Score]):
     async def _exchange(
         self, replica: Worker[StreamingRewarder], items: Sequence[Sample]
     ) -> Mapping[Key, Score]:
-        samples, epoch = {each.key: each.transcript for each in items}, self._epoch
+        keys, epoch = [each.key for each in items], self._epoch
+        samples = Held.all(each.transcript for each in items).then(_by_key, keys)
         others_idle = self._intact and len(self._feeding) < len(self._replicas())
         if self._silence:
-            self._silence.sent(samples)
+            self._silence.sent(keys)
         # It only waits, which in `run.in_process` must not take up the thread of the other roles.
         scores, full, returned = await replica.call(
-            lambda rewarder: rewarder.exchange(
-                epoch, {key: each.get() for key, each in samples.items()}, others_idle
-            ),
-            concurrent=True,
+            lambda rewarder: rewarder.exchange(epoch, samples.get(), others_idle), concurrent=True
         )
         if self._silence:
             self._silence.answered(scores)
@@ -109,3 +108,7 @@ class RewarderClient(RoleQueue[Rewarder, Sample, Score]):
             self._requeue([entry])
         else:
             super()._deliver(entry, result)
+
+
+def _by_key(transcripts: Sequence[Transcript], keys: Sequence[Key]) -> dict[Key, Transcript]:
+    return dict(zip(keys, transcripts, strict=True))

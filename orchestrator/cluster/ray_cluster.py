@@ -5,6 +5,7 @@ dies, Ray moves its groups to another by itself.
 """
 
 import asyncio
+import gc
 import math
 import time
 from collections.abc import Callable, Coroutine, Mapping
@@ -52,6 +53,9 @@ class RayCluster:
             )
 
     def run(self, driver: Coroutine[Any, Any, T]) -> T:
+        # Searching imports and young samples for cycles took a quarter of the driver's time.
+        gc.freeze()
+        gc.set_threshold(200_000)
         return asyncio.run(driver)
 
     def nodes(self) -> list[plan.Node]:

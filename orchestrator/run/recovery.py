@@ -132,7 +132,7 @@ class Recovery:
         """Unless the step had begun to change the weights, only its sampling is done again."""
         began, stage = time.monotonic(), self._stage
         loss = WorkerLost(stage.trainers[0].group.name, str(lost))
-        stage.abandon()
+        self._abandon()
         try:
             await self._require_a_whole_step()
         except RunError:
@@ -141,6 +141,7 @@ class Recovery:
         if len(self._losses) > self._fleet.max_retries:
             raise stage.trainers[0].group.give_up(self._losses[0], len(self._losses))
         stage.restore(self._journal.step, await stage.state() | {"in_flight": None})
+        self._journal.rewind(self._journal.step or None)
         return self._journal.event("recovery", None, f"{lost}; sampling anew", began)
 
     def _abandon(self) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actors.config import PolicyConfig, WorkersConfig
-from actors.errors import InputError
+from actors.errors import DataLost, InputError
 from actors.rendezvous import World
 from actors.types.transcript import Row
 from orchestrator.checkpoint.best import Evaluation
@@ -96,10 +96,17 @@ class FleetWithoutTrainer(Fleet):
 async def evaluate_once(
     fleet: Fleet, roles: Roles, held_out: Examples[Row], config: TrainConfig, step: int
 ) -> Evaluation:
-    try:
-        await fleet.start()
+    async def attempt() -> Evaluation:
+        roles.pipeline.clear()
         await roles.pipeline.rollout.update_weights(version=step)
         return await evaluate(roles.pipeline, held_out, config)
+
+    try:
+        await fleet.start()
+        for _ in range(fleet.max_retries):
+            with suppress(DataLost):
+                return await attempt()
+        return await attempt()
     finally:
         roles.pipeline.clear()
         await fleet.close()

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import tracemalloc
 from unittest.mock import patch
 
 import psutil
@@ -11,7 +12,8 @@ import pytest
 
 from actors.config import PolicyConfig, ReferenceConfig, RolloutConfig
 from actors.environ import GIVEN_GPUS
-from actors.errors import InputError, RunError
+from actors.errors import DataLost, InputError, RunError
+from actors.types.held import hold
 from actors.types.trajectory import Key, Request
 from orchestrator.clients.queue import RoleQueue, by_key
 from orchestrator.cluster.fleet import Fleet
@@ -96,6 +98,36 @@ async def test_results_keep_their_order_across_workers_and_resizes(tmp_path):
         await fleet.replicas["role"].resize(1)
         assert await ask(fleet, "double", 5, 6) == [(10, first), (12, first)]
         assert await gone(second)
+
+
+async def test_held_values_bypass_the_driver_outlive_their_worker_and_may_be_lost(tmp_path):
+    import ray
+
+    from orchestrator.cluster.ray_store import pack, unpack
+
+    async with started(tmp_path, role=frozen(workers=2)) as fleet:
+        maker, reader = fleet.replicas["role"].workers
+        # One node cannot die here. What a worker owns is lost with it, and Ray says the same.
+        rest, parcel = pack(hold([b"ab"]))
+        (owned,) = await maker._actor.__ray_call__.remote(lambda _: [ray.put(parcel)])
+        (orphan,) = unpack(rest, owned)
+        tracemalloc.start()
+        small, large = await maker.call(lambda _: hold([b"ab", bytes(2**24)]))
+        maker.kill()
+        assert await gone(maker.process.pid)
+        joined = large.then(bytes.__add__, small)
+        assert await reader.call(lambda _: (len(x := joined.get()), x[-3:])) == (2**24 + 2, b"\0ab")
+        assert await small.fetch() == b"ab"
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+        tracemalloc.stop()
+
+        async def keep_reading():  # Ray takes a moment to free it.
+            while await reader.call(lambda _: orphan.get()):
+                await asyncio.sleep(0.05)
+
+        with pytest.raises(DataLost):
+            await keep_reading()
+        assert reader.ready
 
 
 async def test_a_dead_worker_is_replaced_and_its_work_redone(tmp_path):

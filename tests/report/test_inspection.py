@@ -1,6 +1,5 @@
 """`parley inspect`, and the same view in the report."""
 
-import asyncio
 import io
 import re
 from dataclasses import replace
@@ -10,6 +9,7 @@ import pytest
 from rich.console import Console
 
 from actors.errors import InputError
+from actors.types.held import Held
 from actors.types.score import Score
 from actors.types.spans import Spans
 from actors.types.trajectory import ReferenceLogprobs
@@ -43,7 +43,7 @@ def stored(path, *batch):
     store.keep(
         RunFolder(path, ""),
         1,
-        asyncio.run(inspected(list(map(record_of, batch)), load(TrainConfig, "sentiment"))),
+        Held.all(inspected(list(map(record_of, batch)), load(TrainConfig, "sentiment"))).get(),
     )
     return path
 
@@ -109,7 +109,9 @@ def test_a_huge_sample_is_stored_by_its_two_ends(tmp_path):
 
 def test_a_long_run_keeps_its_first_and_its_latest_steps_within_the_limit(tmp_path):
     folder, path = RunFolder(tmp_path, ""), tmp_path / "inspect.jsonl"
-    samples = asyncio.run(inspected([record_of(trained([b"x"]))], load(TrainConfig, "sentiment")))
+    samples = Held.all(
+        inspected([record_of(trained([b"x"]))], load(TrainConfig, "sentiment"))
+    ).get()
     for step in range(1, 501):
         store.keep(folder, step, samples, most_bytes=20_000)
         assert path.stat().st_size <= 20_000

@@ -12,7 +12,9 @@ def flat(line):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_gives_the_recorded_samples_metrics_and_weights(tmp_path, name):
+def test_a_run_gives_the_recorded_samples_metrics_and_weights(tmp_path, monkeypatch, name):
+    # They were recorded with a step's arithmetic in one piece. Here each group is a chunk.
+    monkeypatch.setattr("orchestrator.clients.chunks.CHUNK_TOKENS", 1)
     settings, stage = RUNS[name]
     found = results(InProcess(settings(tmp_path), stage).finish())
     lines = [(kind, line) for kind in found for line in found[kind]]

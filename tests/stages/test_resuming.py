@@ -10,8 +10,9 @@ import signal
 from types import SimpleNamespace
 
 import pytest
+from safetensors.numpy import load_file
 
-from actors.errors import RunError
+from actors.errors import DataLost, RunError
 from actors.rewards.kinds.rule import RuleRewarder
 from actors.roles.critic import Critic
 from actors.roles.policy import Policy
@@ -19,6 +20,8 @@ from actors.roles.reference import Reference
 from actors.roles.rollout import Rollout
 from actors.rollout.transformers_engine import TransformersEngine
 from actors.training.shards import PendingSave
+from actors.types import held
+from actors.types.trajectory import Trajectory
 from orchestrator.checkpoint.best import Evaluation
 from orchestrator.clients.rewarder import RewarderClient
 from orchestrator.cluster.in_process import InProcessWorker
@@ -182,6 +185,61 @@ def test_the_loss_of_any_worker_changes_nothing(
         assert [each[:2] for each in run.responses()] == [each[:2] for each in expected.responses()]
     else:
         assert_same(run, expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "outcome"),
+    [
+        ((Reference, "logprobs", 2), "sampling anew"),
+        ((Critic, "values", 4), "sampling anew"),
+        ((Policy, "update", 8), "back to step 3, with 0 finished steps to redo"),
+    ],
+    ids=["in the first step", "before any update", "between two updates"],
+)
+def test_samples_that_are_lost_with_their_node_are_made_anew(
+    baseline, tmp_path, monkeypatch, call, outcome
+):
+    expected = baseline(0)
+    sabotage(monkeypatch, *call, DataLost())
+    run = Fragile(tmp_path).finish()
+    assert [event["message"] for event in run.lines("events")] == [f"{DataLost()}; {outcome}"]
+    assert_same(run, expected)
+    assert run.lines("evals") == expected.lines("evals")
+
+
+def test_samples_in_flight_that_are_lost_hold_up_neither_a_checkpoint_nor_the_run(
+    baseline, tmp_path, monkeypatch
+):
+    expected, genuine = baseline(1), held._get
+
+    def get(*recipe):
+        value = genuine(*recipe)
+        if isinstance(value, Trajectory) and value.key.step == 3 and value.versions.max() == 1:
+            raise DataLost
+        return value
+
+    monkeypatch.setattr(held, "_get", get)
+    run = Fragile(tmp_path, 1).finish("checkpoint.every=2", "checkpoint.keep=3")
+    assert run.column("rollout/staleness") == [0, 1, 0, 1, 1, 1]
+    assert [each[:2] for each in run.responses()] == [each[:2] for each in expected.responses()]
+    assert [path.parent.name for path in sorted(run.dir.glob("checkpoints/*/in_flight"))] == [
+        "step-000004",
+        "step-000006",
+    ]
+
+
+def test_samples_in_flight_are_saved_as_arrays_in_several_files(baseline, tmp_path, monkeypatch):
+    expected = baseline(1)
+    monkeypatch.setattr("orchestrator.clients.chunks.CHUNK_TOKENS", 1)
+    run = Fragile(tmp_path, 1).finish("run.steps=3")
+    files = sorted(run.dir.glob("checkpoints/step-000003/in_flight/*.safetensors"))
+    texts = [load_file(file)["response"].tobytes().decode(errors="replace") for file in files]
+    assert texts == [response for step, _, response in expected.responses() if step == 4]
+    whole = files[1].read_bytes()
+    files[1].write_bytes(whole[:-1] + b"?")
+    assert f"{files[1].name} is damaged" in run.finish(status=2).output.replace("\n", "")
+    files[1].write_bytes(whole)
+    assert_same(run.finish(), expected)
 
 
 def test_a_death_while_a_step_is_kept_costs_that_step_alone(baseline, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from pydantic import AfterValidator
 from typing_extensions import TypedDict
 
 from actors.bridge.messages import as_text
+from actors.types.held import Held
 from actors.types.sample import Sample
 from actors.types.score import as_number
 from actors.types.trajectory import ReferenceLogprobs, Trajectory
@@ -72,22 +73,29 @@ class Inspected(TypedDict):
     turns: list[Turn]
 
 
-async def inspected(trained: Sequence[Sample], config: TrainConfig) -> list[Inspected]:
+def inspected(trained: Sequence[Sample], config: TrainConfig) -> list[Held[Inspected]]:
     """`run.inspected_samples` of them, evenly from the highest reward to the lowest.
 
     Among equal rewards, the teachers' credit decides.
     """
     ranked = sorted(trained, key=lambda each: (-each.reward, -each.credit))
     places = np.linspace(0, len(ranked) - 1, min(config.run.inspected_samples, len(ranked)))
-    return [_sample(await ranked[round(at)].rewarded().fetch(), ranked, config) for at in places]
+    return [
+        each.rewarded().then(_sample, _group_rewards(each, ranked), config)
+        for each in (ranked[round(place)] for place in places)
+    ]
 
 
-def _sample(sample: Trajectory, batch: Sequence[Sample], config: TrainConfig) -> Inspected:
+def _group_rewards(sample: Sample, batch: Sequence[Sample]) -> list[float]:
+    return [each.reward for each in batch if each.key[:2] == sample.key[:2]]
+
+
+def _sample(sample: Trajectory, group_rewards: list[float], config: TrainConfig) -> Inspected:
     return Inspected(
         row=sample.transcript.row.name,
         finish=sample.transcript.finish,
         reward=sample.reward,
-        group_rewards=[each.reward for each in batch if each.key[:2] == sample.key[:2]],
+        group_rewards=group_rewards,
         scores={
             name: Scored(
                 score=as_number(score.value),

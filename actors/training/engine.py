@@ -135,9 +135,6 @@ class TrainingEngine:
             model=model, optimizer=self._adam, config=settings, dist_init_required=False
         )
         self._engine.train()
-        for master in self._masters:  # Adam would wait for its first step, but a resume needs them.
-            state = {moment: torch.zeros_like(master) for moment in MOMENTS}
-            self._adam.state[master] = state | {"step": torch.zeros((), device=master.device)}
         if self._stage == 0:
             self._engine.enable_backward_allreduce = False  # See `_step_plain`.
 
@@ -208,10 +205,18 @@ class TrainingEngine:
         slices = {}
         for name, parameter in self._trained.items():
             start, master, at = self._locate(parameter)
-            state = master if part == WEIGHTS else self._adam.state[master][part]
+            state = master if part == WEIGHTS else self._moments(master)[part]
             values = state.detach().view(-1)[at.start : at.stop]
             slices[name] = Slice(self.shapes[name], start, values)
         return slices
+
+    def _moments(self, master: Tensor) -> dict[str, Tensor]:
+        """Adam makes them at its first step, and a resume needs them before."""
+        state: dict[str, Tensor] = self._adam.state[master]
+        if not state:
+            state |= {moment: torch.zeros_like(master) for moment in MOMENTS}
+            state["step"] = torch.zeros((), device=master.device)
+        return state
 
     def _locate(self, parameter: Any) -> tuple[int, Tensor, range]:
         """Where this rank's slice starts in the parameter; the master that holds it, and where."""
@@ -238,9 +243,8 @@ class TrainingEngine:
 
     def begin_save(self, more: dict[str, dict[str, Slice]]) -> PendingSave:
         """The slices that this rank owns, and `more` parts. It lasts through later updates."""
-        parts = {part: self.held(part) for part in (WEIGHTS, *MOMENTS)}
-        if not self.counters["updates"]:
-            parts = {WEIGHTS: parts[WEIGHTS]}
+        moments = MOMENTS if self.counters["updates"] else ()
+        parts = {part: self.held(part) for part in (WEIGHTS, *moments)}
         if self._stage == 0:  # Every rank holds everything, so they divide the writing.
             for slices in parts.values():
                 for name, whole in slices.items():
@@ -278,7 +282,7 @@ class TrainingEngine:
     def counters(self) -> dict[str, Any]:
         """The optimizer's state apart from its tensors."""
         self.wake()
-        updates = max(int(state["step"]) for state in self._adam.state.values())
+        updates = max((int(state["step"]) for state in self._adam.state.values()), default=0)
         return {"updates": updates, "loss_scale": self._loss_scale_state()}
 
     @counters.setter

@@ -91,10 +91,10 @@ class PendingSave:
             self._parts = {}
         return checksums
 
-    def _fetch(self, part: str, name: str, numbers: range) -> memoryview:
+    def _fetch(self, part: str, name: str, numbers: range) -> bytes:
         with self._lock:
             values = self._parts[part][name].within(numbers).values
-            return values.to("cpu", torch.float32, copy=True).view(torch.uint8).numpy().data
+            return values.to("cpu", torch.float32).numpy().tobytes()
 
 
 class Part(Mapping[str, Tensor]):

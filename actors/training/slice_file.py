@@ -20,7 +20,7 @@ from actors.storage import Location
 
 BLOCK = 2**18
 """Numbers under one checksum: 1 MiB. It is part of the format."""
-_BLOCKS_AT_ONCE = 8
+_AT_ONCE = 8  # Blocks in one read or write.
 _WIDTH, _DIGEST = 4, 8  # Bytes of a number, and of a block's checksum.
 _TABLE = "__checksums__"
 _LONGEST_HEADER = 10**8  # As in safetensors.
@@ -48,19 +48,19 @@ class Block:
 
 
 def write(
-    file: Location, extents: Mapping[str, Extent], fetch: Callable[[str, range], memoryview]
+    file: Location, extents: Mapping[str, Extent], fetch: Callable[[str, range], bytes]
 ) -> str:
     """`fetch` gives the bytes of some of a tensor's numbers. Returns the checksum for `verify`."""
     header, table = _header(extents), bytearray()
 
-    def content() -> Iterator[bytes | memoryview]:
+    def content() -> Iterator[bytes]:
         table.clear()
         yield header
         for name, extent in extents.items():
-            for numbers in _cut(extent.numbers, BLOCK * _BLOCKS_AT_ONCE):
-                data = fetch(name, numbers)
-                for block in _cut(range(len(data)), BLOCK * _WIDTH):
-                    table.extend(xxh3_64_digest(data[block.start : block.stop]))
+            for first in range(0, len(extent.numbers), _AT_ONCE * BLOCK):
+                data = fetch(name, extent.numbers[first : first + _AT_ONCE * BLOCK])
+                for at in range(0, len(data), BLOCK * _WIDTH):
+                    table.extend(xxh3_64_digest(memoryview(data)[at : at + BLOCK * _WIDTH]))
                 yield data
         yield bytes(table)
 
@@ -122,7 +122,7 @@ class SliceFile:
         """The blocks that hold any wanted number, in runs that one `read` can fetch."""
         run: list[Block] = []
         for block in self._blocks(wanted):
-            fits = run and block.end - run[0].offset <= BLOCK * _BLOCKS_AT_ONCE * _WIDTH
+            fits = run and block.end - run[0].offset <= _AT_ONCE * BLOCK * _WIDTH
             if run and not (fits and block.offset == run[-1].end):
                 yield run
                 run = []
@@ -164,10 +164,6 @@ class SliceFile:
 
 def overlap(one: range, other: range) -> range:
     return range(max(one.start, other.start), min(one.stop, other.stop))
-
-
-def _cut(whole: range, size: int) -> Iterator[range]:
-    return (whole[at : at + size] for at in range(0, len(whole), size))
 
 
 def _header(extents: Mapping[str, Extent]) -> bytes:

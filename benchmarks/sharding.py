@@ -28,7 +28,7 @@ REDUCE_BUCKET = 2 * 2**25  # The bytes that DeepSpeed keeps on each rank for red
 
 
 def save_model(folder, layers, sizes):
-    """Returns the number of its parameters, and the bytes of the largest tensor."""
+    """Returns the number of its parameters, and those of the largest tensor."""
     import torch
     import transformers
 
@@ -39,7 +39,7 @@ def save_model(folder, layers, sizes):
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder)
     tiny_tokenizer("bytes").save_pretrained(folder)
-    return model.num_parameters(), max(parameter.nbytes for parameter in model.parameters())
+    return model.num_parameters(), max(parameter.numel() for parameter in model.parameters())
 
 
 def resident(field):
@@ -51,13 +51,13 @@ def phase(name, found):
     """As one call to a worker, which gives back its free memory when the call ends."""
     heap.release_memory()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    began = time.process_time()
+    before, began = resident("VmRSS"), time.process_time()
     yield
-    found[name] = resident("VmHWM"), time.process_time() - began
+    found[name] = before, resident("VmHWM"), time.process_time() - began
 
 
 def live_through(world, folder, once_loaded=lambda: None):
-    """The peak and the CPU seconds of each phase."""
+    """For each phase: the memory before it, its peak, and its CPU seconds."""
     import numpy as np
     import torch.distributed as dist
 
@@ -95,7 +95,7 @@ def measure(world, root):
     heap.release_memory()
     idle = resident("VmRSS")
     found = live_through(world, root / "large", heap.reuse_memory)
-    return {name: (peak - idle, seconds) for name, (peak, seconds) in found.items()}
+    return {name: (before - idle, peak - idle, cpu) for name, (before, peak, cpu) in found.items()}
 
 
 def main():
@@ -114,15 +114,23 @@ def main():
             results = list(pool.map(measure, worlds, [Path(root)] * ranks))
 
     share = math.ceil(parameters / ranks) * BYTES_PER_PARAMETER + REDUCE_BUCKET
-    print(f"{parameters / 1e6:.0f}M parameters on {ranks} ranks, in MB")
-    print(f"a rank's share {share / 1e6:.0f}, two of the largest tensors {2 * largest / 1e6:.0f}\n")
-    print("| Phase | Peak above the share, by rank | Within two tensors | CPU seconds, all ranks |")
+    print(
+        f"{parameters / 1e6:.0f}M parameters on {ranks} ranks. A share is {megabytes([share])} MB."
+    )
+    print(
+        f"Two of the largest tensors, in bf16 and fp32: {megabytes([4 * largest, 8 * largest])} MB"
+    )
+    print("\n| Phase | Peak above the share | Peak above the phase's start | CPU seconds |")
     print("|---|---|---|---|")
     for name in results[0]:
-        peaks, seconds = zip(*(found[name] for found in results if name in found), strict=True)
-        above = ", ".join(f"{(peak - share) / 1e6:.0f}" for peak in peaks)
-        within = "yes" if max(peaks) <= share + 2 * largest else "no"
-        print(f"| {name} | {above} | {within} | {sum(seconds):.1f} |")
+        rows = [found[name] for found in results if name in found]
+        above = megabytes(peak - share for _, peak, _ in rows)
+        added = megabytes(peak - before for before, peak, _ in rows)
+        print(f"| {name} | {above} | {added} | {sum(cpu for *_, cpu in rows):.1f} |")
+
+
+def megabytes(sizes):
+    return ", ".join(f"{size / 1e6:.0f}" for size in sizes)
 
 
 if __name__ == "__main__":

@@ -142,6 +142,15 @@ class TrainingEngine:
         self.wake()
         return self._engine(*args, **kwargs)
 
+    def sparingly(self, *args: Any) -> Any:
+        """A forward pass for which ZeRO 3 gathers no weight ahead of its use."""
+        if self._stage == 3:
+            # It prefetches, by default up to 1B parameters, once it has traced the modules' order.
+            coordinator = self._optimizer.parameter_offload.get_param_coordinator()
+            if not coordinator.is_invalid_trace():
+                coordinator._invalidate_trace()
+        return self(*args)
+
     def backward(self, loss: Tensor) -> None:
         """Add to the gradient of a loss that is the sum over all ranks and micro-batches."""
         self._engine.backward(loss * self.world.size, scale_wrt_gas=False)  # Ranks are averaged.

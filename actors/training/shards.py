@@ -4,6 +4,7 @@ A rank writes the slices that it owns, and reads those that it needs out of whic
 them. So any number of ranks, at any ZeRO stage, can read what any other wrote.
 """
 
+import fnmatch
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -104,8 +105,8 @@ class Part(Mapping[str, Tensor]):
         self, folder: Location, part: str, rename: Callable[[str], str | None] = lambda name: name
     ) -> None:
         """`rename` gives a saved tensor's name in the model, or None to leave it out."""
-        self._where = folder / f"{part}-*"
-        names = [name for name in storage.names(folder) if name.startswith(f"{part}-")]
+        self._where = folder / f"{part}-*.safetensors"
+        names = fnmatch.filter(storage.names(folder), self._where.name)
         with ThreadPoolExecutor(_READERS) as readers:
             self._files = list(readers.map(SliceFile, [folder / name for name in names]))
         shapes = {key: e.shape for file in self._files for key, e in file.extents.items()}

@@ -63,7 +63,7 @@ def whenever_read(parameter: Tensor, change: Callable[[], None]) -> None:
     def read() -> Tensor:
         parameter.data = unchanged().to(parameter.dtype)
         change()
-        changed = parameter.data
+        changed: Tensor = parameter.data
         defer(parameter, read)
         return changed
 

@@ -60,13 +60,13 @@ class Trainer:
         # With run.in_process a role has one rank, whatever its settings say.
         if (ranks := min(config.sequence_parallel, world.size)) > 1:
             model.group = Ulysses(ranks, config.timeout)
-        model.probe(self.engine)
+        model.probe(self.engine.sparingly)
         model.require_split(role, ranks)
 
     def _standardize(self, vocabulary: Vocabulary, fit: Callable[[Tensor], Standardizer]) -> None:
         """Fit a new head's input to the backbone as it is before training."""
         sequences = sample_sequences(vocabulary.tokenizer, vocabulary.context)
-        states = self.model.sample_states(self.engine, sequences)
+        states = self.model.sample_states(self.engine.sparingly, sequences)
         self.model.standardizer = fit(self.engine.broadcast(states))
 
     def set_rates(self, lr: float, head_lr: float | None = None) -> None:

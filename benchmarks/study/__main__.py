@@ -22,6 +22,7 @@ def main() -> None:
     options = parser.parse_args()
     study = options.dir.resolve()
     os.environ["OMP_NUM_THREADS"] = "1"  # For more cores, start it again with other seeds.
+    heap.use_huge_pages()
     heap.reuse_memory()
     for seed in [] if options.summary else options.seeds:
         for arm in options.arms:

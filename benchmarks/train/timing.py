@@ -12,7 +12,7 @@ from actors.config import PolicyConfig
 from actors.models.flops import peak_rate
 from actors.models.placement import default_device, resolve_dtype
 from benchmarks.train import loops
-from orchestrator.cluster.heap import reuse_memory
+from orchestrator.cluster.heap import reuse_memory, use_huge_pages
 
 
 class Timing(NamedTuple):
@@ -26,6 +26,7 @@ def timed(
     build: Callable[[], loops.Step], config: PolicyConfig, steps: int, trace: Path | None
 ) -> Timing:
     if not torch.cuda.is_available():
+        use_huge_pages()
         reuse_memory()
     step, seconds = build(), []
     first_norm = step()

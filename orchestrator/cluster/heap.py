@@ -11,9 +11,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _libc = ctypes.CDLL(None)
 
 
-def reuse_memory() -> None:
+def use_huge_pages() -> None:
     """Call it before torch is imported."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # One fault for 2 MiB of a tensor, not 512.
+
+
+def reuse_memory() -> None:
+    """Call it once the role has loaded. What loading frees would only add to the peak."""
     if mallopt := getattr(_libc, "mallopt", None):
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)

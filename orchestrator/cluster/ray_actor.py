@@ -17,7 +17,7 @@ import ray
 from actors.errors import ParleyError
 from actors.progress import report_progress, watch_progress
 from actors.weight_sync.channel_info import SyncFailed
-from orchestrator.cluster.heap import release_memory, reuse_memory
+from orchestrator.cluster.heap import release_memory, reuse_memory, use_huge_pages
 from orchestrator.cluster.host import Host
 from orchestrator.cluster.out_of_memory import is_out_of_memory
 from orchestrator.cluster.ray_store import Parcel, pack
@@ -47,7 +47,7 @@ class Actor:
         _outlive_sigterm()
         self._on_cpu = on_cpu
         if on_cpu:
-            reuse_memory()
+            use_huge_pages()
         host = ray.util.get_node_ip_address()
         os.environ.update(_network(host) | dict(os.environ) | dict(environment))
         with suppress(OSError), log.open("a") as file:  # Else Ray's own log keeps the output.
@@ -77,6 +77,8 @@ class Actor:
         finally:
             if self._on_cpu:
                 release_memory()
+                if hasattr(self._host, "role"):
+                    reuse_memory()
 
 
 def _outlive_sigterm() -> None:

@@ -51,7 +51,7 @@ class Address:
     def redact(self, found: Any) -> Any:
         """Text or parsed JSON without our secrets, which a server may echo."""
         if isinstance(found, dict):
-            return {self.redact(key): self.redact(value) for key, value in found.items()}
+            return {key: self.redact(value) for key, value in found.items()}
         if isinstance(found, list):
             return [self.redact(value) for value in found]
         if isinstance(found, str):

@@ -162,6 +162,12 @@ def test_the_key_reaches_the_server_and_no_log_or_error(fault, monkeypatch, capl
     assert "secret" not in said + caplog.text + str(capfd.readouterr())
 
 
+def test_a_placeholder_key_does_not_garble_the_reply(monkeypatch):
+    monkeypatch.setenv("REWARD_KEY", "s")
+    with RewardServer(key="s") as server:
+        assert values(ask(server, api_key_env="REWARD_KEY")) == [1, 2, 3, 4]
+
+
 def test_a_key_that_no_header_can_carry_is_refused_unquoted(monkeypatch):
     monkeypatch.setenv("REWARD_KEY", "secret\nsecret")
     with RewardServer() as server, pytest.raises(InputError, match="REWARD_KEY") as caught:

@@ -1,5 +1,6 @@
 """The `parley` command. Each command imports what it needs, so that `--help` is instant."""
 
+import errno
 import os
 import sys
 from typing import Annotated
@@ -51,5 +52,7 @@ def main() -> None:
     try:
         app(prog_name="parley")
     except (ParleyError, OSError) as error:
-        terminal.say(terminal.console(stderr=True), f"error: {error}", "red")
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = ". Make room on the disk, and run the same command" if full else ""
+        terminal.say(terminal.console(stderr=True), f"error: {error}{advice}", "red")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from actors.config import RolloutConfig, WorkersConfig
+from actors.config import MAX_WORKERS, RolloutConfig, WorkersConfig
 from actors.errors import InputError, RunError
 from orchestrator.cluster.device_lock import DeviceLock
 from orchestrator.cluster.group import Build, Site, WorkerGroup
@@ -19,7 +19,6 @@ from orchestrator.cluster.worker import WorkerLost
 from orchestrator.plan.placement import colocation_of
 
 R = TypeVar("R")
-_MOST_WORKERS = 1024
 _CLOSING = 10.0  # Seconds
 
 
@@ -117,8 +116,8 @@ class Fleet:
         for name, size in wanted.items():
             if name not in self.groups:
                 raise InputError(f"this run has no role {name!r}. It has {', '.join(self.groups)}")
-            if type(size) is not int or not 1 <= size <= _MOST_WORKERS:
-                raise InputError(f"{name}: needs from 1 to {_MOST_WORKERS} workers, not {size!r}")
+            if type(size) is not int or not 1 <= size <= MAX_WORKERS:
+                raise InputError(f"{name}: needs from 1 to {MAX_WORKERS} workers, not {size!r}")
             for problem in replace(self.groups[name].config, workers=size).problems():
                 raise InputError(f"{name}.{problem}")
         return self.sizes | dict(wanted)

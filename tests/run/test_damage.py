@@ -68,7 +68,7 @@ def test_a_full_disk_is_one_message_and_the_run_resumes_once_there_is_room(run):
     (run.dir / "config.yaml.partial").symlink_to("/dev/full")
     output = run.finish("run.steps=3", status=1).output
     assert output.splitlines()[-1].startswith("error: ")
-    assert "No space left on device" in output
+    assert "No space left on device. Make room" in output
     (run.dir / "config.yaml.partial").unlink(missing_ok=True)
     assert run.finish("run.steps=3").column("step") == [1, 2, 3]
 

@@ -12,6 +12,7 @@ from orchestrator.plan.memory import GIB, Footprint, Parts, Phase
 BACKUP_SHARE = 1 / 4
 """Of a node's memory: the most that `checkpoint.in_memory: auto` takes."""
 _SPARE = 0.5 * GIB  # A process that has imported torch, transformers and DeepSpeed.
+_UPLOAD = 3 * PART  # One part, and the copies that the store's client makes of it.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,6 @@ class HostUse:
         parts = {
             "in-memory checkpoints": backups * (fits or self.in_memory == "always"),
             "warm spares": _SPARE * len(workers) * self.warm_spares,
-            "uploads": 2 * PART * saving * self.uploads,
+            "uploads": _UPLOAD * saving * self.uploads,
         }
         return {name: size for name, size in parts.items() if size}

@@ -150,6 +150,8 @@ def _trainer(workload: Workload, config: TrainerConfig, gpu: float | None) -> Fo
     host = dict.fromkeys(PHASES, offloaded)
     # Layers are read one by one. Beside that one are the embedding and the output layer.
     host["load"] += width * min(3 * shape.largest, shape.parameters)
+    if stage == 3:  # DeepSpeed lines the rank's shards up by way of the host.
+        host["load"] += width * shape.parameters / ranks
     host["save"] += 12 * shape.trained / ranks  # Copied, if an update comes before it is written.
     idle = sum(state.values())
     return Footprint(idle, phases, idle, host, backups=2 * 12 * shard)  # It writes two in turn.

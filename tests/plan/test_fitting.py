@@ -165,7 +165,7 @@ def test_an_offloaded_optimizer_moves_from_the_gpu_to_the_host():
             HostUse(warm_spares=True, uploads=True),
             None,
             3,
-            {"warm spares": 2**32, "uploads": 2**29},
+            {"warm spares": 2**32, "uploads": 8 * 96 * 2**20},
         ),
     ],
 )
@@ -179,4 +179,5 @@ def test_recovery_and_uploads_take_host_memory_on_each_of_two_nodes(use, host, s
 def test_no_rank_holds_the_whole_model_on_the_host_as_it_loads():
     found = plan("8xH100", policy=PolicyConfig(workers=8, zero_stage=3))
     embedding = 2 * 151936 * 4096
-    assert found.host_peak(found.nodes[0], "load") == {"policy": 8 * 3 * embedding}
+    held = found.host_peak(found.nodes[0], "load")
+    assert held == {"policy": pytest.approx(WEIGHTS + 8 * 3 * embedding, rel=0.01)}

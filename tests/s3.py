@@ -3,12 +3,14 @@
 import logging
 import secrets
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.moto_server.werkzeug_app import create_backend_app
 from moto.s3.models import s3_backends
+from werkzeug.exceptions import ClientDisconnected
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
@@ -27,8 +29,6 @@ class S3Server:
         self.bucket = f"bucket-{secrets.token_hex(4)}"
         self.uri = f"s3://{self.bucket}"
         self.fault = self.changed = lambda request: None
-        self.sent = {}
-        """Bytes that clients have read, by key."""
         self._credentials = Path(home, "credentials")
         self._moto = create_backend_app("s3")
         self._writing, self._closed = threading.Lock(), threading.Event()
@@ -79,14 +79,12 @@ class S3Server:
             self._closed.wait()
             fault = (500, "InternalError")
         if fault:
-            request.get_data()
+            with suppress(ClientDisconnected):
+                request.get_data()
             status, code = fault
             return Response(f"<Error><Code>{code}</Code><Message>{code}</Message></Error>", status)
         if request.method in ("GET", "HEAD"):
-            response = Response.from_app(self._moto, request.environ, buffered=True)
-            key = request.path.removeprefix(f"/{self.bucket}/")
-            self.sent[key] = self.sent.get(key, 0) + sum(map(len, response.response))
-            return response
+            return Response.from_app(self._moto, request.environ, buffered=True)
         with self._writing:
             response = Response.from_app(self._moto, request.environ, buffered=True)
             self.changed(request)

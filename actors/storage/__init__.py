@@ -84,7 +84,11 @@ def read(file: Location, start: int, size: int) -> bytes:
 
 
 def blocks(file: Location) -> Iterator[bytes]:
-    """All that it holds now, a few blocks at a time."""
+    """Its content, of which only a few blocks are in memory at a time."""
+    if isinstance(file, Path):
+        with file.open("rb") as stream:  # One opening, in case the file is replaced meanwhile.
+            yield from iter(lambda: stream.read(_BLOCK), b"")
+        return
     end = size(file)
     starts = range(0, end, _BLOCK)
     with ThreadPoolExecutor(_READERS) as readers:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import threading
 from collections.abc import Callable, Iterable
@@ -45,7 +46,7 @@ def write(file: Uri, blocks: Blocks, patient: bool = True) -> None:
                     left = left[room:]
             _within(file.timeout, stream.close)
         except FileNotFoundError as error:  # Of the bucket, or of the upload.
-            raise OSError(str(error)) from None
+            raise OSError(f"not found: {error}") from None
         finally:
             stream.closed = True  # Or the garbage collector would commit the half that it has.
 
@@ -154,6 +155,7 @@ def _within(seconds: float, call: Callable[..., T], *arguments: Any, **options: 
 def _client(root: str) -> Any:
     import fsspec
 
+    os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")  # For that, it would ask where it runs.
     try:  # Other processes write too, so no listing may be remembered.
         return fsspec.url_to_fs(root, use_listings_cache=False, skip_instance_cache=True)[0]
     except ImportError:

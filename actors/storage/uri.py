@@ -13,7 +13,8 @@ _AZURE_CONTAINER = re.compile(r"[a-z0-9-]+@[a-z0-9]+\.(dfs|blob)\.core\.[a-z.]+"
 
 
 def is_uri(text: str) -> bool:
-    return bool(re.match(r"[A-Za-z][\w+.-]*://", text))
+    """Also one that has lost a slash by passing through a Path."""
+    return bool(re.match(rf"[A-Za-z][\w+.-]*://|({'|'.join(EXTRAS)}):/", text))
 
 
 def uri_problem(text: str) -> str | None:
@@ -21,9 +22,11 @@ def uri_problem(text: str) -> str | None:
     if not is_uri(text):
         return None
     scheme, _, rest = text.partition("://")
+    if not rest:
+        return f"the URI must have the form {text.partition(':')[0]}://bucket/folder"
     bucket, _, path = rest.partition("/")
     if scheme not in EXTRAS:
-        return f"a URI begins with s3://, gs://, az:// or abfs://, and not with {scheme}://"
+        return "a URI begins with s3://, gs://, az:// or abfs://"
     named = _BUCKET.fullmatch(bucket) or ("abfs" in scheme and _AZURE_CONTAINER.fullmatch(bucket))
     if "?" in rest or (not named and "@" in rest):
         return "the URI seems to hold credentials. Remove them, and set them in the environment"

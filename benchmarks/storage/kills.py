@@ -21,24 +21,26 @@ from tests.runs import InProcess, tiny_settings
 from tests.s3 import S3Server
 from tests.tiny import tiny_model
 
-WRITES = 40
-"""About as many as one checkpoint takes, with the run's records and the removal of an old one."""
+UPLOADS, REMOVALS = 44, 12
+"""About as many requests as upload two checkpoints with the run's records, and as remove one."""
 MOMENTS = ("before", "in the middle of", "after")
 
 
 class Killer:
-    """Kills a process at one moment of its nth request that writes."""
+    """Kills a process at one moment of its nth request with one of these methods."""
 
-    def __init__(self, s3: S3Server, victim: BaseProcess, nth: int, moment: str) -> None:
+    def __init__(
+        self, s3: S3Server, victim: BaseProcess, methods: str, nth: int, moment: str
+    ) -> None:
         self.committed = 0
         """The last step whose manifest the server has taken."""
         self.kind = ""
-        self._victim, self._left, self._moment = victim, nth, moment
+        self._victim, self._methods, self._left, self._moment = victim, methods, nth, moment
         self._doomed: Request | None = None
         s3.fault, s3.changed = self._arrives, self._applied
 
     def _arrives(self, request: Request) -> tuple[int, str] | None:
-        if request.method in ("GET", "HEAD") or re.search(r"/\.(probe|driver)", request.path):
+        if request.method not in self._methods or re.search(r"/\.(probe|driver)", request.path):
             return None
         self._left -= 1
         if self._left == 0:
@@ -73,7 +75,8 @@ def train(run: InProcess, *overrides: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=24)
+    parser.add_argument("--kills", type=int, default=24, help="during uploads")
+    parser.add_argument("--removals", type=int, default=6, help="more, as old checkpoints go")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     dice, kinds, newest = random.Random(args.seed), Counter[str](), 0
@@ -83,18 +86,18 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as scratch, serving(Path(scratch)) as s3:
         changes = {
-            "run": {"steps": args.kills + 2},
+            "run": {"steps": args.kills + args.removals + 2},
             "policy": {"model": tiny_model("llama", "bpe", intermediate_size=8192)},
             "algorithm": {"kl_coef": 0.0},
             "checkpoint": {"every": 1, "keep": 1},
         }
         peace, run = (InProcess(tiny_settings(Path(scratch, n), **changes)) for n in ("a", "b"))
         uri, checkpoints = f"checkpoint.uri={s3.uri}/run", Checkpoints(Uri(f"{s3.uri}/run"))
-        for kill in range(args.kills):
+        for kill in range(args.kills + args.removals):
             process = processes.Process(target=train, args=(run, uri))
-            # The first waits until there is a checkpoint to lose.
-            nth, moment = dice.randint(1, WRITES) + WRITES * (not kill), dice.choice(MOMENTS)
-            killer = Killer(s3, process, nth, moment)
+            methods, most = ("PUT POST", UPLOADS) if kill < args.kills else ("DELETE", REMOVALS)
+            nth = dice.randint(1, most) + UPLOADS * (not kill)  # First, a checkpoint to lose.
+            killer = Killer(s3, process, methods, nth, moment := dice.choice(MOMENTS))
             process.start()
             process.join()
             assert process.exitcode == -signal.SIGKILL, run.output
@@ -107,10 +110,10 @@ def main() -> None:
             newest = max(newest, killer.committed)
             assert checkpoints.steps()[-1] == newest
             kinds[killer.kind] += 1
-            print(f"killed {moment} write {nth} ({killer.kind}): step {newest} is whole")
+            print(f"killed {moment} request {nth} ({killer.kind}): step {newest} is whole")
         s3.fault = s3.changed = lambda request: None
         run.finish(uri, "checkpoint.every=0")
-        print(f"{args.kills} kills:", dict(kinds))
+        print(f"{kinds.total()} kills:", dict(kinds))
         compare(s3, peace.finish("checkpoint.every=0"))
 
 

@@ -73,9 +73,11 @@ def _require_initial_model(export: Export, checkpoint: Checkpoint) -> None:
 
 
 def choose_checkpoint(checkpoints: Checkpoints, step: int | None, best: bool) -> Checkpoint:
+    """In a bucket, only the weights are worth their download, and their reader verifies them."""
+    blocks = isinstance(checkpoints.path, Path)
     if step is None:
         errors = terminal.console(stderr=True)
-        latest = checkpoints.latest(lambda damage: terminal.say(errors, f"warning: {damage}"))
+        latest = checkpoints.latest(lambda e: terminal.say(errors, f"warning: {e}"), blocks=blocks)
         if latest is None:
             raise InputError(f"{checkpoints.path} holds no checkpoint. Is this a run folder?")
         if not best:
@@ -93,4 +95,4 @@ def choose_checkpoint(checkpoints: Checkpoints, step: int | None, best: bool) ->
     if step not in checkpoints.steps():
         have = ", ".join(map(str, checkpoints.steps())) or "none"
         raise InputError(f"there is no checkpoint of step {step}. {checkpoints.path} has: {have}")
-    return Checkpoint.open(checkpoints.folder(step))
+    return Checkpoint.open(checkpoints.folder(step), blocks)

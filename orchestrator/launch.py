@@ -8,6 +8,7 @@ from pathlib import Path
 from actors import storage
 from actors.bridge import SupervisedCodec
 from actors.errors import InputError
+from actors.storage.uri import is_uri
 from orchestrator.algorithm import kl
 from orchestrator.check import check
 from orchestrator.check.evaluation import checkpoint_to_evaluate
@@ -93,6 +94,8 @@ def launch_evaluation(given: TrainConfig, step: int | None, best: bool, to: Path
     signals = Signals()
     signals.install()
     config = standalone.without_training(given)
+    if to and is_uri(str(to)):
+        raise InputError("--to: an evaluation is written to this machine. Give a path")
     if to:
         require_empty(to := to.expanduser())
     preflight = check(config)

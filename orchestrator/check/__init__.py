@@ -3,6 +3,7 @@
 from actors.config import ModelConfig
 from actors.dry_load import dry_load, require_weights, shape_of
 from actors.rewards.kinds.model import ModelRewarderConfig
+from actors.storage import Uri, require_writable
 from orchestrator.check.evaluation import check_evaluation
 from orchestrator.check.ppo import check_ppo, check_tensor_parallel
 from orchestrator.check.preflight import Preflight
@@ -40,7 +41,8 @@ def check(config: JobConfig, elsewhere: bool = False) -> Preflight:
     if isinstance(config, TrainConfig):
         check_tensor_parallel(preflight, config.rollout.tensor_parallel)
     with preflight.collecting(), preflight.if_here():
-        config.store()
+        if isinstance(store := config.store(), Uri) and preflight.train:  # `eval` only reads.
+            require_writable("checkpoint.uri", store)
     if not elsewhere:
         preflight.add_problems(*loggers.not_installed(config.run.loggers))
     evaluates = preflight.held_out or preflight.problems or not preflight.train

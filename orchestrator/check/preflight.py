@@ -148,14 +148,13 @@ class Preflight:
 
     def compare(self, manifest: Mapping[str, Any]) -> None:
         """Add what stands against resuming from a checkpoint with this manifest."""
-        if manifest["stage"] != self.stage:
-            self.add_problems(
-                f"run.dir: it holds a `parley {manifest['stage']}` run. Choose another."
-            )
+        place = "checkpoint.uri" if self.config.checkpoint.uri else "run.dir"
+        if (stage := manifest["stage"]) != self.stage:
+            self.add_problems(f"{place}: it holds a `parley {stage}` run. Choose another.")
             return
         for key, before in manifest["identity"].items():
             if (now := self.identity.get(key, before)) != before:
-                self.add_problems(f"{self._change(key, before, now)}, or choose another run.dir.")
+                self.add_problems(f"{self._change(key, before, now)}, or choose another {place}.")
         assert self.train is not None
         if manifest["data"] != self.train.digest():
             self.warnings.append(

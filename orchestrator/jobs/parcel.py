@@ -78,7 +78,8 @@ def _anchor(config: JobConfig) -> Iterator[str]:
     """A job starts in a temporary folder, where a relative path would mean something else."""
     if not isinstance(config.run.dir, FromEnvironment) and not Path(config.run.dir).is_absolute():
         config.run.dir = str(Path(config.run.dir).expanduser().absolute())
-        yield f"run.dir is {config.run.dir}. {_SEEN}"
+        where = ", on the head node" if config.checkpoint.uri else f". {_SEEN}"
+        yield f"run.dir is {config.run.dir}{where}"
     for section in (config, *vars(config).values(), *config.roles().values()):
         if not isinstance(section, TextConfig) or isinstance(section.model, FromEnvironment):
             continue

@@ -43,8 +43,9 @@ def await_deletions():
 class Cluster:
     """Each node declares one core."""
 
-    def __init__(self, home):
-        self.home = home
+    def __init__(self, home, workers=WORKERS, launcher=()):
+        """`launcher` is a command that each node's own is appended to."""
+        self.home, self._workers, self._launcher = home, workers, launcher
         self.token = secrets.token_hex(32)
         self.nodes = {}
         # Without this file in its home, a head node asks the clouds' metadata servers where it is.
@@ -72,7 +73,7 @@ class Cluster:
             options = [f"--port={self.port}", f"--temp-dir={self.home / 'ray'}"]
             options += [f"--dashboard-host={HEAD}", f"--dashboard-port={dashboard}"]
             self._start(HEAD, "--head", *options)
-        for node in WORKERS:  # One by one, or two of them pick the same name for a socket.
+        for node in self._workers:  # One by one, or two of them pick the same name for a socket.
             if node not in self.nodes:
                 self._start(node, f"--address={HEAD}:{self.port}")
 
@@ -99,7 +100,7 @@ class Cluster:
         log = self.home / f"{node}.log"
         with log.open("w") as output:
             self.nodes[node] = process = psutil.Popen(
-                command,
+                [*self._launcher, *command],
                 stdout=output,
                 stderr=output,
                 cwd=self.home,

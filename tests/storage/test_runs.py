@@ -1,6 +1,7 @@
 """The real commands against an S3 server. benchmarks/storage kills them, and adds Ray's nodes."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -133,6 +134,37 @@ def test_an_upload_that_cannot_succeed_ends_the_run_and_spares_the_last_checkpoi
     assert len({key.split("/")[0] for key in s3.objects("run/checkpoints/")}) == 1
 
 
+def test_damage_that_only_a_rank_sees_leads_to_the_checkpoint_before(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage.objects, "ATTEMPTS", 1)
+    ahead = ("algorithm.max_staleness=1", "checkpoint.keep=2")
+    undisturbed = grpo(tmp_path / "undisturbed").finish(*ahead)
+    run = grpo(tmp_path, f"{s3.uri}/run")
+    s3.fault = lambda request: (403, "AccessDenied") if "/run/policy/" in request.path else None
+    run.finish(*ahead, status=1)
+    s3.fault = lambda request: None
+    ((key, content),) = (x for x in s3.objects().items() if re.search("step-000003.*weights", x[0]))
+    flipped = content[:-999] + bytes([content[-999] ^ 1]) + content[-998:]
+    storage.write(storage.Uri(s3.uri) / key, lambda: [flipped])
+    shutil.rmtree(run.dir)
+
+    assert f"{key} is damaged" in run.finish(*ahead).output
+    assert run.responses() == undisturbed.responses()
+    assert not largest_difference(run.weights(), undisturbed.weights())
+    assert saved(s3) == [2, 3]
+    assert s3.objects()[key] == flipped, "it is set aside, and not removed"
+    command("eval", run.config, "run.in_process=true", f"data.eval={tmp_path / 'prompts.jsonl'}")
+    assert [path.name for path in run.dir.glob("evaluations/*")] == ["step-000003-1"]
+
+
+def test_a_folder_that_the_run_has_left_behind_catches_up(s3, tmp_path):
+    first = grpo(tmp_path / "first", f"{s3.uri}/run").finish("run.steps=1")
+    second = grpo(tmp_path / "second", f"{s3.uri}/run").finish("run.steps=2")
+    assert "finished at step 2" in first.finish("run.steps=2").output
+    assert first.lines("metrics") == second.lines("metrics")
+    assert not largest_difference(first.weights(), second.weights())
+    assert "Copy all of that" in first.finish(f"checkpoint.uri={s3.uri}/other", status=2).output
+
+
 def test_a_driver_stops_once_another_has_taken_over_its_uri(s3, tmp_path):
     def take_over(request):
         if "step-000002" in request.path and request.method == "PUT":
@@ -157,6 +189,7 @@ def test_a_bad_place_is_refused_at_the_start(s3, tmp_path, monkeypatch):
         assert f"{key}: the URI seems to hold credentials" in said
         assert "hunter2" not in said
     assert "bucket does not exist" in refusal("checkpoint.uri=s3://no-such-bucket/run")
+    command("check", run.config, "checkpoint.uri=s3://no-such-bucket/run", status=2)
     storage.write_text(storage.Uri(f"{s3.uri}/app/config.yaml"), "")
     assert "would overwrite its config.yaml" in refusal(f"checkpoint.uri={s3.uri}/app")
     s3.fault = lambda request: (403, "AccessDenied") if request.method == "PUT" else None

@@ -52,9 +52,10 @@ class GatedRun(Run):
         self.folder, self.client = folder, client
 
     def letters(self, prompt, response):
-        """The same rule and gates, for a server in this process."""
+        """The same rule and gates, for a server in this process, which is tried during step 1."""
         gate = runpy.run_path(str(self.folder / "gate.py"))
-        gate["hold"](f"step-{gate['step']()}")
+        if (step := gate["step"]()) > 1:
+            gate["hold"](f"step-{step}")
         return sum("a" <= letter <= "z" for letter in response) / 8
 
     def submit(self):

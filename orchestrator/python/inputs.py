@@ -43,7 +43,7 @@ def own_import_path() -> list[str]:
     standard = sysconfig.get_path("stdlib")
     installed = [standard, *site.getsitepackages(), site.getusersitepackages()]
     folders = (Path(each).absolute() for each in sys.path)
-    return [str(f) for f in folders if f.is_dir() and not any(map(f.is_relative_to, installed))]
+    return [str(f) for f in folders if f.exists() and not any(map(f.is_relative_to, installed))]
 
 
 class Inputs:

@@ -1,8 +1,8 @@
 """What the driver and a trainer hand each other: ragged, with one record for each example."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from actors.types.transcript import Reply, Row, Transcript
 
@@ -32,7 +32,8 @@ class Pair:
         return Transcript.of(self.row, self.chosen), Transcript.of(self.row, self.rejected)
 
 
-class Weighted(NamedTuple, Generic[T]):
+@dataclass(frozen=True, slots=True)
+class Weighted(Generic[T]):
     """An example, and the weight of each of its loss terms in the whole minibatch's loss.
 
     The driver sets the weights, so the loss does not depend on how ranks and micro-batches
@@ -41,6 +42,10 @@ class Weighted(NamedTuple, Generic[T]):
 
     example: T
     weight: float
+
+
+def weighted(examples: Sequence[T], weights: Sequence[float]) -> list[Weighted[T]]:
+    return list(map(Weighted, examples, weights))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -91,10 +91,6 @@ class Sample(NamedTuple):
     def actions(self) -> int:
         return sum(self.turn_lengths)
 
-    @property
-    def transcript(self) -> Held[Transcript]:
-        return self.sampled.then(_transcript)
-
     def rewarded(self, with_scores: bool = True) -> Held[Trajectory]:
         """The trajectory, with what the driver has found out."""
         scores = self.scores if with_scores else None
@@ -136,8 +132,12 @@ class Sample(NamedTuple):
         return self._replace(dropped=(*self.dropped, dropped), counts=counts)
 
 
-def _transcript(trajectory: Trajectory) -> Transcript:
-    return trajectory.transcript
+def transcripts(batch: Iterable[Sample]) -> Held[list[Transcript]]:
+    return Held.all(each.sampled for each in batch).then(_transcripts)
+
+
+def _transcripts(batch: Iterable[Trajectory]) -> list[Transcript]:
+    return [each.transcript for each in batch]
 
 
 def _rewarded(

@@ -73,6 +73,7 @@ async def measure(config: TrainConfig, cluster: Cluster, given: argparse.Namespa
             print(
                 f"step {step}: {time.process_time() - spent:.2f} s of CPU in all the driver's "
                 f"threads, peak {megabytes('VmHWM') - idle:.0f} MB above idle ({idle:.0f} MB), "
+                f"of which {megabytes('RssShmem'):.0f} MB are pages of the object store, "
                 f"{time.perf_counter() - began:.1f} s on the clock"
             )
         fleet.stop()

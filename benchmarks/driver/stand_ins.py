@@ -63,8 +63,8 @@ class StandIn:
     def update(self, batch: Sequence[Weighted[Trajectory]], *_: object) -> Update[Floats]:
         return Update({"loss": 0.0}, 1.0, [_logprobs(each.example.transcript) for each in batch])
 
-    def read(self, share: Sequence[Held[Any]]) -> list[Any]:
-        return Held.all(share).get()
+    def read(self, share: Held[Any]) -> Any:
+        return share.get()
 
     def precision(self) -> str:
         return "bf16"

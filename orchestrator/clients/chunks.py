@@ -9,8 +9,8 @@ from orchestrator.cluster.trainers import TrainerGroup
 
 T = TypeVar("T")
 
-CHUNK_TOKENS = 2**21
-"""About 100 MB of trajectories."""
+CHUNK_TOKENS = 2**22
+"""About 200 MB of trajectories."""
 
 
 def chunks(batch: Sequence[Sample]) -> list[slice]:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from actors.config import PolicyConfig, ReferenceConfig
 from actors.rendezvous import World
 from actors.teachers.config import ServedTeacherConfig, TeacherConfig
-from actors.types.held import Held
-from actors.types.sample import Reading, Sample, readings
+from actors.types.sample import Reading, Sample, readings, transcripts
 from actors.types.trajectory import Dropped, Key, ReferenceLogprobs
+from actors.types.transcript import Transcript
 from orchestrator.clients.policy import PolicyClient
 from orchestrator.clients.queue import RoleQueue, by_key
 from orchestrator.clients.silence import Silence
@@ -54,7 +54,7 @@ class ReferenceClient(RoleQueue["Reference | ServedTeacher", Sample, Found]):
         self._only_waits = isinstance(config, ServedTeacherConfig)
         self._silence = Silence(role, warn) if self._only_waits else None
         template = config.prompt_template if isinstance(config, TeacherConfig) else None
-        self._briefing = Briefing(role, template).transcript if template else None
+        self._briefing = Briefing(role, template) if template else None
 
     def reconfigure(self, temperature: float) -> None:
         self._group.adjust(lambda reference: reference.set_temperature(temperature))
@@ -67,10 +67,9 @@ class ReferenceClient(RoleQueue["Reference | ServedTeacher", Sample, Found]):
     async def _call(
         self, replica: Worker["Reference | ServedTeacher"], items: Sequence[Sample]
     ) -> dict[Key, Found]:
-        transcripts = [each.transcript for each in items]
+        held = transcripts(items)
         if self._briefing:
-            transcripts = [each.then(self._briefing) for each in transcripts]
-        held = Held.all(transcripts)
+            held = held.then(_briefed, self._briefing)
         if self._silence:
             self._silence.sent(each.key for each in items)
         found = await replica.call(
@@ -80,6 +79,10 @@ class ReferenceClient(RoleQueue["Reference | ServedTeacher", Sample, Found]):
         if self._silence:
             self._silence.answered(each.key for each in items)
         return by_key(items, found)
+
+
+def _briefed(batch: Sequence[Transcript], briefing: Briefing) -> list[Transcript]:
+    return list(map(briefing.transcript, batch))
 
 
 class SharedReferenceClient(RoleQueue["Policy", Sample, Found]):

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from actors.types.batches import Update, Weighted
+from actors.types.batches import Update, Weighted, weighted
 from actors.types.held import Held, hold
-from actors.types.sample import Sample
+from actors.types.sample import Sample, transcripts
 from actors.types.trajectory import Trajectory
 from actors.types.transcript import Floats, Transcript
 from orchestrator.algorithm.minibatches import Minibatch, as_means
@@ -27,7 +27,6 @@ class SampleTrainerClient(TrainerClient[R, Sample]):
     async def _read(
         self, method: Callable[[R, list[Transcript]], list[T]], batch: Sequence[Sample]
     ) -> list[T]:
-        transcripts = [each.transcript for each in batch]
         return await self._map(lambda role, own: method(role, role.read(own)), batch, transcripts)
 
     async def _update(
@@ -36,10 +35,12 @@ class SampleTrainerClient(TrainerClient[R, Sample]):
         batch: Sequence[Sample],
         minibatches: Sequence[Minibatch],
     ) -> Trained[Held[Floats]]:
-        def update(role: R, own: list[Weighted[Held[Trajectory]]]) -> Update[Held[Floats]]:
-            examples = role.read([each.example for each in own])
-            done = method(role, list(map(Weighted, examples, (each.weight for each in own))))
+        def send(share: list[Sample], weights: list[float]) -> Held[list[Weighted[Trajectory]]]:
+            return Held.all(each.trajectory for each in share).then(weighted, weights)
+
+        def update(role: R, own: Held[list[Weighted[Trajectory]]]) -> Update[Held[Floats]]:
+            done = method(role, role.read(own))
             return Update(done.sums, done.grad_norm, hold(done.outputs))
 
-        trained = await self._train(update, batch, [each.trajectory for each in batch], minibatches)
+        trained = await self._train(update, batch, minibatches, send)
         return Trained(as_means(trained.metrics, batch, minibatches), trained.outputs)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from actors.rendezvous import World
-from actors.types.batches import Demonstration, Pair
+from actors.types.batches import Demonstration, Pair, weighted
 from actors.types.transcript import Floats
 from orchestrator.clients.trainer import Trained, TrainerClient
 from orchestrator.cluster.fleet import Fleet
@@ -21,14 +21,14 @@ P = TypeVar("P")
 class SupervisedClient(TrainerClient["SupervisedTrainer[E, P]", E], Generic[E, P]):
     async def predict(self, examples: Sequence[E]) -> list[P]:
         async with self.group.turn("predict"):
-            return await self._map(lambda model, own: model.predict(own), examples, examples)
+            return await self._map(lambda model, own: model.predict(own), examples, list)
 
     async def train(self, examples: Sequence[E], weight: float, lr_scale: float) -> Trained[Floats]:
         """One update, in which each loss term has this weight."""
         minibatch = dict.fromkeys(range(len(examples)), weight)
         async with self.group.turn("update"):
             return await self._train(
-                lambda model, own: model.update(own, lr_scale), examples, examples, [minibatch]
+                lambda model, own: model.update(own, lr_scale), examples, [minibatch], weighted
             )
 
     def _shares(self, examples: Sequence[E]) -> list[list[int]]:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -32,12 +33,11 @@ def of_samples(
     metrics["response/dropped"] = len(batch) - len(kept)
     if kept and rewarded and algorithm.compares_samples:
         metrics["response/tied"] = fmean(map(tied, groups(kept)))
-    for each in batch:
-        for role, counts in each.counts.items():
-            for key, count in counts.items():
-                metrics[f"episode/{key}" if role == "environment" else f"bridge/{role}/{key}"] += (
-                    count
-                )
+    for role in dict.fromkeys(role for each in batch for role in each.counts):
+        own = [each.counts[role] for each in batch if role in each.counts]
+        prefix = "episode/" if role == "environment" else f"bridge/{role}/"
+        for key in dict.fromkeys(chain(*own)):
+            metrics[prefix + key] = float(sum(counts.get(key, 0) for counts in own))
     if "environment" in batch[0].counts:
         metrics["episode/turns"] = fmean(len(each.turn_lengths) for each in batch)
         metrics["episode/tokens"] = fmean(each.tokens for each in batch)

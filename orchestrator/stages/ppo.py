@@ -109,9 +109,8 @@ class PPO:
             metrics |= {"kl": state.kl, "kl/coef": kl_coef}
             if learns:  # A policy that stands still says nothing about the weight.
                 state = replace(state, kl_coef=kl.adapted(kl_coef, state.kl, len(batch), algorithm))
-        trained = list(map(Sample.with_old_logprobs, batch, by_policy.outputs))
-        shown = await self.per_token.read(inspected(trained, config))
-        return self._finish(state, StepResult(metrics, records, trained, shown))
+        shown = await self.per_token.read(inspected(batch, by_policy.outputs, config))
+        return self._finish(state, StepResult(metrics, records, batch, shown))
 
     async def _with_scores_and_values(self, sampled: Sequence[Sample]) -> list[Sample]:
         """The critic needs no scores, so it works while the last ones come in."""

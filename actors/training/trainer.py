@@ -83,10 +83,10 @@ class Trainer:
         names = ("fp32", "bf16", "fp16")
         return next(n for n in names if resolve_dtype(n) == resolve_dtype(self.config.dtype))
 
-    def read(self, share: Sequence[Held[T]]) -> list[T]:
+    def read(self, share: Held[T]) -> T:
         """If one rank's share is lost, all raise, since the others would wait for it."""
         try:
-            found = [each.get() for each in share]
+            found = share.get()
         except DataLost:
             self.engine.most(1)
             raise

@@ -129,8 +129,8 @@ class StandIn:
     def receive(self, version: int, resume: bool) -> None:
         self.seconds = SYNC + self.engine.reread()
 
-    def read(self, share: Sequence[Held[Any]]) -> list[Any]:
-        return Held.all(share).get()
+    def read(self, share: Held[Any]) -> Any:
+        return share.get()
 
     def precision(self) -> str:
         return "bf16"

@@ -11,8 +11,7 @@ from actors.rewards import Rewarder, RewarderConfig, Score, rewarder_class
 from actors.rewards.endpoint import EndpointConfig
 from actors.rewards.kinds.rule import RuleConfig, RuleRewarder
 from actors.rewards.streaming import StreamingRewarder
-from actors.types.held import Held
-from actors.types.sample import Sample
+from actors.types.sample import Sample, transcripts
 from actors.types.trajectory import Key
 from actors.types.transcript import Transcript
 from orchestrator.clients.queue import Entry, RoleQueue, by_key
@@ -70,8 +69,8 @@ class RewarderClient(RoleQueue[Rewarder, Sample, Score]):
     ) -> Mapping[Key, Score]:
         if self._streams:
             return await self._exchange(cast(Worker[StreamingRewarder], replica), items)
-        transcripts = Held.all(each.transcript for each in items)
-        scores = await replica.call(lambda rewarder: rewarder.score(transcripts.get()))
+        held = transcripts(items)
+        scores = await replica.call(lambda rewarder: rewarder.score(held.get()))
         if len(scores) != len(items):
             raise RunError(f"{self._group.name} gave {len(scores)} scores for {len(items)} samples")
         return by_key(items, scores)
@@ -80,7 +79,7 @@ class RewarderClient(RoleQueue[Rewarder, Sample, Score]):
         self, replica: Worker[StreamingRewarder], items: Sequence[Sample]
     ) -> Mapping[Key, Score]:
         keys, epoch = [each.key for each in items], self._epoch
-        samples = Held.all(each.transcript for each in items).then(_by_key, keys)
+        samples = transcripts(items).then(_by_key, keys)
         others_idle = self._intact and len(self._feeding) < len(self._replicas())
         if self._silence:
             self._silence.sent(keys)
@@ -110,5 +109,5 @@ class RewarderClient(RoleQueue[Rewarder, Sample, Score]):
             super()._deliver(entry, result)
 
 
-def _by_key(transcripts: Sequence[Transcript], keys: Sequence[Key]) -> dict[Key, Transcript]:
-    return dict(zip(keys, transcripts, strict=True))
+def _by_key(batch: Sequence[Transcript], keys: Sequence[Key]) -> dict[Key, Transcript]:
+    return dict(zip(keys, batch, strict=True))

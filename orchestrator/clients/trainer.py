@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from actors.storage import Location
 from actors.training.export import Export, export_checkpoint
-from actors.types.batches import Update, Weighted
+from actors.types.batches import Update
 from orchestrator.algorithm.minibatches import Minibatch
 from orchestrator.cluster.trainers import Rollback, TrainerGroup
 from orchestrator.cluster.worker import WorkerLost
@@ -106,27 +106,30 @@ class TrainerClient(ABC, Generic[R, E]):
         """The indices for each rank. A rank with none takes part all the same."""
 
     async def _map(
-        self, method: Callable[[R, list[A]], list[T]], examples: Sequence[E], sent: Sequence[A]
+        self,
+        method: Callable[[R, A], list[T]],
+        examples: Sequence[E],
+        send: Callable[[list[E]], A],
     ) -> list[T]:
-        """One result for each example, of which the ranks are `sent` this part."""
+        """One result for each example. `send` makes a rank's argument of its share."""
         shares = self._shares(examples)
-        found = await self.group.scatter(method, [[sent[i] for i in share] for share in shares])
+        found = await self.group.scatter(method, [send([examples[i] for i in s]) for s in shares])
         results = dict(zip(chain(*shares), chain(*found), strict=True))
         return [results[index] for index in range(len(examples))]
 
     async def _train(
         self,
-        update: Callable[[R, list[Weighted[A]]], Update[T]],
+        update: Callable[[R, A], Update[T]],
         examples: Sequence[E],
-        sent: Sequence[A],
         minibatches: Sequence[Minibatch],
+        send: Callable[[list[E], list[float]], A],
     ) -> Trained[T]:
         steps: list[list[Update[T]]] = []
         outputs: dict[int, T] = {}
         for minibatch in minibatches:
             indices = list(minibatch)
             shares = [[indices[i] for i in s] for s in self._shares([examples[i] for i in indices])]
-            batches = [[Weighted(sent[i], minibatch[i]) for i in share] for share in shares]
+            batches = [send([examples[i] for i in s], [minibatch[i] for i in s]) for s in shares]
             self.updates_begun += 1
             steps.append(await self.group.scatter(update, batches))
             self.updates += 1

@@ -25,7 +25,7 @@ R = TypeVar("R")
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
-_Actor = ray.remote(num_cpus=0, max_restarts=0)(Actor)
+_Actor = ray.remote(num_cpus=0, max_restarts=0, enable_task_events=False)(Actor)
 _STARTING = 1800.0  # Seconds. Ray may have to build the job's environment first.
 _LOOKING = 60.0  # Seconds in which a sound node tells of a worker's progress.
 _LIBRARIES = {

@@ -8,6 +8,7 @@ with all that it mentions, so it should mention only its arguments, and not `sel
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -67,7 +68,7 @@ class Worker(ABC, Generic[R]):
 
         A `concurrent` call waits for one on another worker, so the two have to run at once.
         """
-        result, work = await self.ask(lambda host: host.timed(method), at_least, concurrent)
+        result, work = await self.ask(partial(Host.timed, method=method), at_least, concurrent)
         self.work += work
         return result
 

@@ -16,7 +16,6 @@ class StepResult:
     metrics: Mapping[str, float]
     samples: Sequence[Mapping[str, Any]] = ()
     trained: Sequence[Sample] = ()
-    """With their advantages, and the trainer's log-probs as `old_logprobs`."""
     inspected: Sequence[Inspected] = ()
 
 

@@ -9,7 +9,7 @@ import pytest
 from rich.console import Console
 
 from actors.errors import InputError
-from actors.types.held import Held
+from actors.types.held import Held, hold
 from actors.types.score import Score
 from actors.types.spans import Spans
 from actors.types.trajectory import ReferenceLogprobs
@@ -38,13 +38,14 @@ def trained(pieces, prompt="Say", **fields):
     return trajectory(transcript, **{"token_rewards": zeros, "advantages": zeros} | fields)
 
 
+def records(*batch):
+    logprobs, config = hold(each.old_logprobs for each in batch), load(TrainConfig, "sentiment")
+    return Held.all(inspected(list(map(record_of, batch)), logprobs, config)).get()
+
+
 def stored(path, *batch):
     write_run(path, metrics=healthy_metrics(1))
-    store.keep(
-        RunFolder(path, ""),
-        1,
-        Held.all(inspected(list(map(record_of, batch)), load(TrainConfig, "sentiment"))).get(),
-    )
+    store.keep(RunFolder(path, ""), 1, records(*batch))
     return path
 
 
@@ -109,9 +110,7 @@ def test_a_huge_sample_is_stored_by_its_two_ends(tmp_path):
 
 def test_a_long_run_keeps_its_first_and_its_latest_steps_within_the_limit(tmp_path):
     folder, path = RunFolder(tmp_path, ""), tmp_path / "inspect.jsonl"
-    samples = Held.all(
-        inspected([record_of(trained([b"x"]))], load(TrainConfig, "sentiment"))
-    ).get()
+    samples = records(trained([b"x"]))
     for step in range(1, 501):
         store.keep(folder, step, samples, most_bytes=20_000)
         assert path.stat().st_size <= 20_000

@@ -2,17 +2,20 @@
 
 import asyncio
 import json
+import pickle
 
 import pytest
 import yaml
 
 from actors.errors import InputError
+from actors.types.transcript import Row
 from benchmarks.teachers.toy import Toy
 from orchestrator.check import check
 from orchestrator.clients.silence import Silence
 from orchestrator.config.loader import load, plain
 from orchestrator.config.schema import TrainConfig
 from orchestrator.config.typed import build
+from orchestrator.data.briefing import Briefing
 from orchestrator.telemetry.report import contents
 from orchestrator.telemetry.report.runs import read_runs
 from tests.runs import InProcess, largest_difference, merged, tiny_settings
@@ -156,6 +159,11 @@ def test_a_servers_failures_and_waits_are_shown_and_a_resume_may_change_the_teac
     (refusal,) = problems(**RULE)
     assert refusal.startswith("algorithm.advantage: the run began without a critic")
     assert "reinforce++" in refusal
+
+
+def test_a_briefing_reaches_the_teachers_workers():
+    briefing = pickle.loads(pickle.dumps(Briefing("teachers.t", "{{hint}} {{prompt}}")))
+    assert briefing.prompt("Why?", Row("Why?", {"hint": "Think."})) == "Think. Why?"
 
 
 def test_a_wait_is_shown_though_another_worker_has_answered(monkeypatch):

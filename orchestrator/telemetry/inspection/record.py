@@ -73,21 +73,23 @@ class Inspected(TypedDict):
     turns: list[Turn]
 
 
-def inspected(trained: Sequence[Sample], config: TrainConfig) -> list[Held[Inspected]]:
+def inspected(
+    trained: Sequence[Sample], logprobs: Sequence[Held[Floats]], config: TrainConfig
+) -> list[Held[Inspected]]:
     """`run.inspected_samples` of them, evenly from the highest reward to the lowest.
 
-    Among equal rewards, the teachers' credit decides.
+    Among equal rewards, the teachers' credit decides. The `logprobs` are the trainer's.
     """
-    ranked = sorted(trained, key=lambda each: (-each.reward, -each.credit))
+    ranked = sorted(range(len(trained)), key=lambda i: (-trained[i].reward, -trained[i].credit))
     places = np.linspace(0, len(ranked) - 1, min(config.run.inspected_samples, len(ranked)))
-    return [
-        each.rewarded().then(_sample, _group_rewards(each, ranked), config)
-        for each in (ranked[round(place)] for place in places)
-    ]
+    indices = (ranked[round(place)] for place in places)
+    chosen = (trained[index].with_old_logprobs(logprobs[index]) for index in indices)
+    return [each.rewarded().then(_sample, _group_rewards(each, trained), config) for each in chosen]
 
 
 def _group_rewards(sample: Sample, batch: Sequence[Sample]) -> list[float]:
-    return [each.reward for each in batch if each.key[:2] == sample.key[:2]]
+    own = sample.key[:2]
+    return sorted((each.reward for each in batch if each.key[:2] == own), reverse=True)
 
 
 def _sample(sample: Trajectory, group_rewards: list[float], config: TrainConfig) -> Inspected:

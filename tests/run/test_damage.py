@@ -53,7 +53,7 @@ def test_damaged_lines_are_named_and_cost_no_others_in_a_resume_and_in_the_repor
     assert "metrics.jsonl: lines 1, 3 are damaged" in run.output
     folder = RunFolder(run.dir, "")
     assert [line["step"] for line in folder.records("metrics.jsonl")] == [2, 3]
-    assert [line["kind"] for line in folder.records("events.jsonl")] == ["resume"]
+    assert [line["kind"] for line in folder.records("events.jsonl")] == ["change", "resume"]
     page = write_report([run.dir]).read_text()
     for told in (page, capsys.readouterr().err):
         assert "events.jsonl: lines 1, 2 are damaged" in told

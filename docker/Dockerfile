@@ -22,7 +22,7 @@ RUN pip install --no-cache-dir -c /opt/parley/constraints.txt \
     --index-url https://download.pytorch.org/whl/cpu --no-deps torch
 COPY . /opt/parley
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir -c /opt/parley/constraints.txt /opt/parley
+RUN pip install --no-cache-dir -c /opt/parley/constraints.txt "/opt/parley[s3]"
 USER 10001
 WORKDIR /home/parley
 # Without this file in its home, a head node asks the clouds' metadata servers where it is.
@@ -43,7 +43,7 @@ RUN apt-get update \
 ENV PATH=/opt/venv/bin:$PATH
 COPY . /opt/parley
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir -c /opt/parley/constraints.txt "/opt/parley[vllm,quantized]"
+RUN pip install --no-cache-dir -c /opt/parley/constraints.txt "/opt/parley[vllm,quantized,s3]"
 USER 10001
 WORKDIR /home/parley
 RUN echo '{}' > ray_bootstrap_config.yaml

@@ -8,10 +8,11 @@ import asyncio
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import psutil
 
+from actors.memfd import MemoryFile
 from orchestrator.cluster.worker import Cluster, Worker, WorkerLost
 
 _ANSWERING = 60.0  # Seconds
@@ -23,18 +24,13 @@ class Keeper:
     def __init__(self) -> None:
         self.available = psutil.virtual_memory().available
         """Bytes of the node's memory, before it held any."""
-        self._files: dict[str, BinaryIO] = {}
+        self._files: dict[str, MemoryFile] = {}
 
     def file(self, name: str) -> Path:
         """A path for the processes of this node. Ask anew each time: a process id gets reused."""
         if name not in self._files:
-            self._files[name] = os.fdopen(os.memfd_create(name), "rb")
-        return Path(f"/proc/{os.getpid()}/fd/{self._files[name].fileno()}")
-
-    def __del__(self) -> None:
-        """In the driver's own process, nothing else would end them."""
-        for file in self._files.values():
-            file.close()
+            self._files[name] = MemoryFile(name)
+        return self._files[name].path
 
 
 class Keepers:

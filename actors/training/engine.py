@@ -9,6 +9,7 @@ from weakref import WeakSet
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor, nn
 
 from actors.config import TrainerConfig
@@ -59,7 +60,7 @@ def deepspeed_config(config: TrainerConfig, ranks: int = 1) -> dict[str, Any]:
         settings["bf16"] = {"enabled": True, "check_grad_overflow": True}
     elif dtype == torch.float16:
         settings["fp16"] = {"enabled": True, "initial_scale_power": 12}
-    # At stage 1 this would bring in another optimizer, whose shards are laid out otherwise.
+    # At stage 1 this would bring in another optimizer, which keeps whole fp32 gradients.
     if config.zero_stage >= 2 and dtype != torch.float32:
         settings["data_types"] = {"grad_accum_dtype": "fp32"}
     return _merged(settings, config.deepspeed)
@@ -248,6 +249,8 @@ class TrainingEngine:
             return list(self._trained.values())
         if self._stage == 3:
             return list(self._optimizer.fp32_partitioned_groups_flat)
+        if isinstance(self._optimizer, BF16_Optimizer):  # Stage 1, if fp32 sums are passed through.
+            return list(self._optimizer.fp32_groups_flat_partition)
         return list(self._optimizer.single_partition_of_fp32_groups)
 
     def begin_save(self, more: dict[str, dict[str, Slice]]) -> PendingSave:

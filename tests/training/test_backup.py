@@ -14,6 +14,11 @@ from tests.training import ranks, roles
     "settings",
     [
         {"zero_stage": 0},
+        {
+            "zero_stage": 1,
+            "dtype": "bf16",
+            "deepspeed": {"data_types": {"grad_accum_dtype": "fp32"}},
+        },
         {"zero_stage": 2, "dtype": "bf16"},
         {"zero_stage": 3, "lora": LoraConfig()},
     ],

@@ -212,14 +212,14 @@ def _resume_point(preflight: Preflight, folder: RunFolder) -> Checkpoint | None:
         _refuse(preflight)
         mirror.download_records(folder, trained_role(preflight.stage))
         keep_rows_per_step(checkpoint, folder, plain(preflight.config))
-    elif models := [
-        path for stage in STAGES if storage.exists(path := folder.store / trained_role(stage))
-    ]:
-        raise InputError(
-            f"{folder.key}: {folder.store} holds a finished run, but no checkpoint to go on from, "
-            f"and starting over would overwrite it. Choose another folder, or remove {models[0]}."
-        )
-    return checkpoint
+        return checkpoint
+    for key, place in {"run.dir": folder.path, folder.key: folder.store}.items():
+        for model in filter(storage.exists, (place / trained_role(stage) for stage in STAGES)):
+            raise InputError(
+                f"{key}: {place} holds a finished run, but no checkpoint to go on from, "
+                f"and starting over would overwrite it. Choose another folder, or remove {model}."
+            )
+    return None
 
 
 def _finished(preflight: Preflight, folder: RunFolder, checkpoint: Checkpoint) -> str:

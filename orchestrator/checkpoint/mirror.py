@@ -55,11 +55,15 @@ def require_same_run(folder: RunFolder) -> None:
 
 def download_records(folder: RunFolder, role: str) -> None:
     """Unless this folder's driver was the last one, whose records are the newest."""
-    known = folder.read(_POINTER, None, _Pointer)
-    if not folder.is_mirrored or (known and known["mark"] == _mark(folder.store)):
+    if not folder.is_mirrored:
+        return
+    known, mark = folder.read(_POINTER, None, _Pointer), _mark(folder.store)
+    if known and known["mark"] == mark:
         return
     exported = folder.read(EXPORTED, None)
-    _copy_records(folder.store, folder.path)
+    # A store that no driver has used is a copy. What was left out of that must stay here.
+    names = [name for name in RECORDS if mark or storage.exists(folder.store / name)]
+    _copy_records(folder.store, folder.path, names)
     if exported not in (None, folder.read(EXPORTED, None)):
         storage.remove(folder.path / role)  # The run has gone on elsewhere, to another model.
     _point(folder, None)

@@ -21,7 +21,8 @@ FORMAT = 2
 _MANIFEST, _STATE = "manifest.json", "state.json"
 _SET_ASIDE = "damaged.json"
 """What the manifest of a damaged checkpoint becomes, where its folder cannot be renamed."""
-_FOLDER = re.compile(r"step-(?P<step>\d+)(?P<attempt>-[0-9a-f]+)?")
+_FOLDER = re.compile(r"step-(?P<step>\d+)(?P<attempt>-[0-9a-f]{16})?")
+"""No suffix that a user would give a copy, such as a date, may pass for an attempt."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ class Checkpoints:
 
     def begin(self, step: int) -> Location:
         """A new folder to write into. It does not wait for an object store."""
-        attempt = f"{step:06}-{secrets.token_hex(4)}"
+        attempt = f"{step:06}-{secrets.token_hex(8)}"
         if isinstance(self.path, Uri):
             return self.path / f"step-{attempt}"
         for abandoned in self.path.glob(".partial-*"):  # Now, because they take up the disk.

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,15 @@ def test_pruning_spares_the_newest_and_the_best(checkpoints):
         "step-000001",
         "step-000003",
     ]
+
+
+def test_pruning_spares_the_copies_that_a_user_made(checkpoints):
+    copies = [checkpoints.path / f"step-000001-{suffix}" for suffix in ("2", "bad", "20250131")]
+    for copy in copies:
+        shutil.copytree(checkpoints.folder(1), copy)
+    checkpoints.prune(keep=1, best=[])
+    assert checkpoints.steps() == [3]
+    assert all(copy.is_dir() for copy in copies)
 
 
 def test_a_later_format_asks_for_an_upgrade(checkpoints):

@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from actors import storage
-from actors.errors import DataLost
+from actors.errors import DataLost, RunError
 from actors.storage import Location
 from actors.types.held import Held
 from actors.types.sample import Sample
@@ -54,7 +54,10 @@ async def load(
 
 def _write(batch: Sequence[Trajectory], file: Location) -> str:
     content = trajectories.encode(batch)
-    storage.write(file, lambda: [content])
+    try:
+        storage.write(file, lambda: [content])
+    except OSError as error:  # As an unforeseen error, a full disk would cost the rank its life.
+        raise RunError(f"the samples in flight could not be written: {error}") from None
     return xxhash.xxh3_128_hexdigest(content)
 
 

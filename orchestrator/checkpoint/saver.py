@@ -29,9 +29,9 @@ class Saver:
     async def begin(
         self, manifest: dict[str, Any], state: Mapping[str, Any], in_turn: bool = False
     ) -> None:
-        """Returns once the trainers hold copies. Writing and committing go on in the background.
+        """Writing and committing go on in the background.
 
-        `in_turn` takes longer, but the hosts hold only one trainer's copy at a time.
+        `in_turn` takes longer, but a trainer that leaves its GPU then has nothing left to copy.
         """
         await self.settle()
         partial = self._checkpoints.begin(manifest["step"])

@@ -65,7 +65,7 @@ class TrainerClient(ABC, Generic[R, E]):
                 await self.group.each(lambda trainer: trainer.load(folder, counters))
 
     async def save(self, folder: Location) -> dict[str, Any]:
-        """Returns once the state is copied. The ranks go on writing it."""
+        """Returns at once. The ranks write the state as it is now, whatever comes next."""
         async with self.group.turn("save"):
             return (await self.group.each(lambda trainer: trainer.save(folder)))[0]
 

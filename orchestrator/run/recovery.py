@@ -66,7 +66,8 @@ class Recovery:
         """Begin a checkpoint, which is written in the background."""
         self._last_begun = step
         manifest = {"step": step, "best": self.best and self.best.to_json(), **self._provenance}
-        await self.saver.begin(manifest, await self._stage.state(), in_turn)
+        state = await self._stage.state() | await self._stage.calibration()
+        await self.saver.begin(manifest, state, in_turn)
 
     async def save_and_wait(self, in_turn: bool = False) -> None:
         """Returns once the last finished step, if there is one, has a whole checkpoint."""
@@ -178,7 +179,7 @@ class Recovery:
                 self._journal.show_warning(f"the in-memory checkpoint is lost: {damage}")
             else:
                 await self._forget_unsaved_best()
-                if self._last_begun > (self.saver.last_step or 0):
+                if min(self._last_begun, backup.step) > (self.saver.last_step or 0):
                     await self.save(backup.step)  # In place of the one that the failure cut short.
                 return
         if (checkpoint := await self._latest()) is None:

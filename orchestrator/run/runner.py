@@ -123,10 +123,10 @@ class Runner:
             if self._evaluation_is_due(step):
                 with timeline.phase("eval"):
                     due = await self._evaluate(step) or due
+            await self._recovery.backups.take(step, self._recovery.best)
             if due:
                 with timeline.phase("checkpoint"):
                     await self._recovery.save(step)
-            await self._recovery.backups.take(step, self._recovery.best)
         finally:
             # A checkpoint cannot commit before the next await, so it never gets ahead of the logs.
             seconds = time.perf_counter() - began

@@ -156,6 +156,9 @@ class PPO:
     async def state(self) -> dict[str, Any]:
         return self._own_state() | await self.buffer.state()
 
+    async def calibration(self) -> dict[str, Any]:
+        return {}
+
     def _own_state(self) -> dict[str, Any]:
         return asdict(self.last) | {"configured_kl_coef": self.config.algorithm.kl_coef}
 

@@ -40,8 +40,11 @@ class Stage(Protocol):
     async def state(self) -> dict[str, Any]:
         """Everything apart from the trainers that the next step depends on.
 
-        It is JSON, but for any samples `in_flight`.
+        It is JSON, but for any samples `in_flight`. It is taken after every step, so it is cheap.
         """
+
+    async def calibration(self) -> dict[str, Any]:
+        """What an export needs measured on the present weights. It joins a checkpoint's state."""
 
     async def reconfigure(self, config: Any, rewarders: Mapping[str, RewarderClient]) -> None:
         """Between two steps, take these settings and new rewarders: all, or on failure none."""

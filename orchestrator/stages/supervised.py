@@ -62,6 +62,9 @@ class Supervised(ABC, Generic[E, P]):
     async def state(self) -> dict[str, Any]:
         return {"cursor": self._cursor}
 
+    async def calibration(self) -> dict[str, Any]:
+        return {}
+
     async def reconfigure(self, config: SupervisedConfig, rewarders: object) -> None:
         self._config, lr = config, config.lr
         self._model.group.adjust(lambda model: model.set_rates(lr))
@@ -117,9 +120,8 @@ class RewardTraining(Supervised[Pair, tuple[float, float]]):
         loss = float(np.logaddexp(0, rejected - chosen).mean())
         return {"eval/loss": loss, "eval/accuracy": float((chosen > rejected).mean())}
 
-    async def state(self) -> dict[str, Any]:
+    async def calibration(self) -> dict[str, Any]:
         """Only differences of scores are trained, so their level has to be measured."""
-        state = await super().state()
-        if self._config.center:
-            state["offset"] = float(np.mean(await self._predict(self._train)))
-        return state
+        if not self._config.center:
+            return {}
+        return {"offset": float(np.mean(await self._predict(self._train)))}

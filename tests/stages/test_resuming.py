@@ -18,13 +18,16 @@ from actors.roles.critic import Critic
 from actors.roles.policy import Policy
 from actors.roles.reference import Reference
 from actors.roles.rollout import Rollout
+from actors.roles.supervised import RewardModelTrainer
 from actors.rollout.transformers_engine import TransformersEngine
 from actors.training.shards import PendingSave
 from actors.types import held
 from actors.types.trajectory import Trajectory
+from orchestrator.checkpoint import in_flight
 from orchestrator.checkpoint.best import Evaluation
 from orchestrator.clients.rewarder import RewarderClient
 from orchestrator.cluster.in_process import InProcessWorker
+from orchestrator.stages import metrics
 from orchestrator.stages.ppo import PPO
 from tests.runs import PROMPTS, InProcess, assert_same, tiny_settings
 from tests.servers import RewardServer
@@ -242,13 +245,51 @@ def test_samples_in_flight_are_saved_as_arrays_in_several_files(baseline, tmp_pa
     assert_same(run.finish(), expected)
 
 
-def test_a_death_while_a_step_is_kept_costs_that_step_alone(baseline, tmp_path, monkeypatch):
+def test_a_death_after_the_updates_costs_only_the_step_under_way(baseline, tmp_path, monkeypatch):
     """By then both trainers have written that step's state, but not over the one before."""
     expected = baseline(0)
-    sabotage(monkeypatch, Critic, "save", 1, ConnectionError())
-    run = Fragile(tmp_path).finish("checkpoint.every=4")
-    assert [(event["step"], event["steps_lost"]) for event in run.lines("events")] == [(3, 1)]
+    sabotage(monkeypatch, metrics, "tally", 4, ConnectionError())
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # As in conda's Python.
+    run = Fragile(tmp_path).finish()
+    assert [(event["step"], event["steps_lost"]) for event in run.lines("events")] == [(3, 0)]
     assert_same(run, expected)
+
+
+@pytest.mark.parametrize(("in_memory", "back_to"), [("always", 2), ("auto", 1)])
+def test_a_death_as_a_checkpoint_begins_saves_no_step_twice(
+    tmp_path, monkeypatch, in_memory, back_to
+):
+    monkeypatch.setattr("orchestrator.run.backups._NEGLIGIBLE", 0)
+    monkeypatch.setattr("orchestrator.run.backups._OF_TIME", 1e-9)
+    sabotage(monkeypatch, Critic, "save", 2, ConnectionError())
+    run = Fragile(tmp_path)
+    run.finish(f"checkpoint.in_memory={in_memory}", "checkpoint.every=1", "run.steps=2")
+    assert [event["step"] for event in run.lines("events")] == [back_to]
+    assert run.saved() == [1, 2]
+
+
+def test_a_full_disk_under_the_samples_in_flight_costs_no_worker(tmp_path, monkeypatch):
+    def no_room(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(in_flight, "storage", SimpleNamespace(write=no_room))
+    run = Fragile(tmp_path, staleness=1).finish("run.steps=1", status=1)
+    assert "step 1 was not saved: the samples in flight could not be written" in run.output
+
+
+def test_reward_training_measures_its_offset_only_for_a_checkpoint(tmp_path, monkeypatch):
+    genuine, updates = RewardModelTrainer.predict, []
+    monkeypatch.setattr(
+        RewardModelTrainer, "predict", lambda own, x: updates.append(own.updates) or genuine(own, x)
+    )
+    (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}')
+    settings = {
+        "run": {"dir": str(tmp_path / "run"), "steps": 3},
+        "data": {"train": str(rows), "batch_size": 1},
+        "model": tiny_model(),
+    }
+    InProcess(settings, "rm").finish("checkpoint.in_memory=always")
+    assert updates == [3]
 
 
 def test_a_checkpoint_that_a_death_cuts_short_is_made_up_for(tmp_path, monkeypatch):
@@ -335,8 +376,16 @@ def test_a_finished_run_without_its_checkpoints_is_not_overwritten(tmp_path):
     shutil.rmtree(run.dir / "checkpoints")
     kept = [*run.dir.glob("*.jsonl"), run.dir / "config.yaml", *run.dir.glob("policy/*")]
     before = [path.read_bytes() for path in kept]
-    assert "holds a finished run, but no checkpoint" in run.finish(status=2).output
+    for uri in ("null", tmp_path / "store"):
+        refusal = run.finish(f"checkpoint.uri={uri}", status=2).output
+        assert "holds a finished run, but no checkpoint" in " ".join(refusal.split())
     assert [path.read_bytes() for path in kept] == before
+
+
+def test_a_run_keeps_its_history_if_only_its_checkpoints_are_copied_to_a_store(tmp_path):
+    run = Fragile(tmp_path).finish("run.steps=1")
+    shutil.copytree(run.dir / "checkpoints", tmp_path / "store/checkpoints")
+    assert run.finish("run.steps=2", f"checkpoint.uri={tmp_path}/store").column("step") == [1, 2]
 
 
 def test_a_stop_saves_what_a_rollback_would_have_redone(tmp_path, monkeypatch):

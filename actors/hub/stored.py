@@ -2,19 +2,18 @@
 
 import fcntl
 import json
-import struct
+from functools import partial
 from pathlib import Path
 
 import xxhash
 
-from actors import storage
+from actors import safetensors_header, storage
 from actors.errors import InputError
 from actors.storage import Uri, objects
 
 _ORIGIN = ".origin"
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
 _LARGEST_TOKENIZER = 256 * 2**20
-_LARGEST_HEADER = 100_000_000  # As in safetensors itself.
 
 
 def local_copy(role: str, uri: str) -> Path:
@@ -68,12 +67,11 @@ def fetch(file: Uri, to: Path) -> None:
 
 def header_shapes(file: Uri) -> dict[str, tuple[int, ...]]:
     try:
-        (length,) = struct.unpack("<Q", storage.read(file, 0, 8))
-        header = json.loads(storage.read(file, 8, length if length <= _LARGEST_HEADER else 0))
-        header.pop("__metadata__", None)
-        end = max((tensor["data_offsets"][1] for tensor in header.values()), default=0)
-        if 8 + length + end == storage.size(file):
-            return {key: tuple(tensor["shape"]) for key, tensor in header.items()}
-    except (struct.error, ValueError, LookupError, TypeError, AttributeError):
+        header = safetensors_header.fetch(partial(storage.read, file))
+        tensors, _ = safetensors_header.decode(header)
+        end = max((tensor["data_offsets"][1] for tensor in tensors.values()), default=0)
+        if len(header) + end == storage.size(file):
+            return {key: tuple(tensor["shape"]) for key, tensor in tensors.items()}
+    except (ValueError, LookupError, TypeError, AttributeError):
         pass
     raise InputError(f"{file} is damaged. Upload it again")

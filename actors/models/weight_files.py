@@ -9,6 +9,7 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
+from actors import safetensors_header
 from actors.progress import report_progress
 
 SHARD_BYTES = 5 * 10**9
@@ -47,9 +48,7 @@ def _write_header(path: Path, outline: Mapping[str, Tensor]) -> dict[str, int]:
         start, end = end, end + tensor.nbytes
         dtype = _dtype_name(tensor.dtype)
         header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
-    text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
-    text += b" " * (-len(text) % 8)
-    size = path.write_bytes(len(text).to_bytes(8, "little") + text)
+    size = path.write_bytes(safetensors_header.encode(header, {"format": "pt"}))
     return {name: size + entry["data_offsets"][0] for name, entry in header.items()}
 
 

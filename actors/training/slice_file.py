@@ -13,7 +13,7 @@ from typing import Any
 
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
-from actors import storage
+from actors import safetensors_header, storage
 from actors.errors import Damaged
 from actors.progress import report_progress
 from actors.storage import Location
@@ -23,7 +23,6 @@ BLOCK = 2**18
 _AT_ONCE = 8  # Blocks in one read or write.
 _WIDTH, _DIGEST = 4, 8  # Bytes of a number, and of a block's checksum.
 _TABLE = "__checksums__"
-_LONGEST_HEADER = 10**8  # As in safetensors.
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,20 +81,18 @@ class SliceFile:
     def __init__(self, file: Location) -> None:
         """Reads the header."""
         self.file = file
-        prefix = self._bytes(0, 8)
-        length = int.from_bytes(prefix, "little")
-        self.header = prefix + self._bytes(8, length if length <= _LONGEST_HEADER else 0)
+        self.header = safetensors_header.fetch(self._bytes)
         self.extents: dict[str, Extent] = {}
         self._places: dict[str, tuple[int, int]] = {}
         """Where each slice begins in the file, and its checksums in the table."""
         self._table_at: range | None = None
         try:
-            self._parse(json.loads(self.header[8:]))
+            self._parse(*safetensors_header.decode(self.header))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise Damaged(f"{file} is damaged: its header cannot be read") from None
 
-    def _parse(self, tensors: dict[str, Any]) -> None:
-        slices = json.loads(tensors.pop("__metadata__", {}).get("slices", "{}"))
+    def _parse(self, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+        slices = json.loads(metadata.get("slices", "{}"))
         blocks = 0
         for name, tensor in tensors.items():
             at = range(*(len(self.header) + offset for offset in tensor["data_offsets"]))
@@ -168,7 +165,7 @@ def overlap(one: range, other: range) -> range:
 
 def _header(extents: Mapping[str, Extent]) -> bytes:
     slices = {name: [extent.numbers.start, extent.shape] for name, extent in extents.items()}
-    tensors: dict[str, Any] = {"__metadata__": {"slices": json.dumps(slices)}}
+    tensors: dict[str, Any] = {}
     end = blocks = 0
     for name, extent in extents.items():
         count = len(extent.numbers)
@@ -177,6 +174,4 @@ def _header(extents: Mapping[str, Extent]) -> bytes:
         blocks += math.ceil(count / BLOCK)
     offsets = [end, end + _DIGEST * blocks]
     tensors[_TABLE] = {"dtype": "U8", "shape": [blocks, _DIGEST], "data_offsets": offsets}
-    text = json.dumps(tensors, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    return safetensors_header.encode(tensors, {"slices": json.dumps(slices)})

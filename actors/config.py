@@ -22,7 +22,7 @@ _VLLM_OWNED = {
     *("distributed_executor_backend", "weight_transfer_config", "enable_sleep_mode"),
     *("max_num_batched_tokens", "speculative_config"),
 }
-MAX_WORKERS = 1024
+MAX_WORKERS = 8192
 CLIPS = ("clip", "clip_high", "dual_clip")
 """The settings that are arguments of the loss function."""
 

@@ -16,8 +16,8 @@ from tests.config.absurd import CONFIGS, OVERRIDES
 
 CAP_BYTES, MOST_SECONDS = 2 * 10**9, 5.0
 ROWS = {
-    "prompt of 20 MB": (json.dumps({"prompt": "word " * 4_000_000}), "limit is 4 MiB"),
-    "row of 900 levels": (f'{{"prompt": "a", "b": {"[" * 900}{"]" * 900}}}', "limit of 64 levels"),
+    "prompt of 20 MB": (json.dumps({"prompt": "word " * 4_000_000}), "limit is 16 MiB"),
+    "row of 900 levels": (f'{{"prompt": "a", "b": {"[" * 900}{"]" * 900}}}', "256 levels"),
 }
 
 

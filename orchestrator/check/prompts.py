@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 
 from actors.bridge import Prompt, Row, Vocabulary
 from actors.bridge.codec import Codec
-from actors.bridge.messages import BadMessage, as_text, is_prefilled, read_tools, tools_as_text
+from actors.bridge.messages import BadMessage, is_prefilled, read_tools, tools_as_text
 from actors.bridge.omissions import outline
 from actors.config import TextConfig
 from actors.errors import InputError
@@ -14,8 +14,10 @@ from orchestrator.check.preflight import Preflight
 from orchestrator.check.rows import some
 from orchestrator.config.data import DataConfig
 from orchestrator.data import Examples
+from orchestrator.data.limits import size_of
 
 _MEASURED = 64  # The longest prompts by size, which each role's tokenizer gets to see.
+_UNREAD_BYTES = 4 * 2**20  # About a million tokens, which would take a gigabyte to count.
 
 
 def check_prompts(
@@ -33,6 +35,10 @@ def check_prompts(
     prefilled: list[str] = []
     for position, row in enumerate(rows):
         prompt, tools = row.prompt, row.tools
+        size = size_of(prompt) + size_of(tools_as_text(tools))
+        if size > _UNREAD_BYTES and data.overlong != "cut":
+            overlong[position] = f"{row.name} ({size / 2**20:.1f} MiB)"
+            continue
         shape = (() if isinstance(prompt, str) else outline(prompt), bool(tools))
         if shape not in markup:
             sound = _renders(preflight, row, codecs)
@@ -40,8 +46,6 @@ def check_prompts(
         if (overhead := markup[shape]) is None:
             continue
         prefilled += [row.name] * is_prefilled(prompt)
-        texts = [prompt] if isinstance(prompt, str) else [as_text(turn) for turn in prompt]
-        size = sum(len(text.encode(errors="replace")) for text in [*texts, tools_as_text(tools)])
         keep = heapq.heappushpop if len(largest) == _MEASURED else heapq.heappush
         keep(largest, (size, position, row))
         # A token is at least a byte, which spares most rows of a large file the tokenizer.

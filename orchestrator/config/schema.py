@@ -38,7 +38,7 @@ class RunConfig(Section):
 
     dir: str = REQUIRED
     """The run folder. Without `checkpoint.uri`, every node that trains must see it."""
-    steps: int = bounded(100, at_least=1, at_most=10_000_000)
+    steps: int = bounded(100, at_least=1, at_most=2**63 - 1)
     """The last step. Raise it to extend a finished run."""
     seed: int = bounded(0, at_least=0, at_most=2**32 - 1)
     """Decides data order, sampling and new weights."""

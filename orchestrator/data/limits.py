@@ -6,9 +6,9 @@ from actors.bridge.messages import as_text
 from actors.types.transcript import Prompt, Reply
 from orchestrator.data.records import BadRow
 
-MAX_TEXT_BYTES = 4 * 2**20
-"""About a million tokens. A tokenizer takes some 200 times as much memory."""
-MAX_DEPTH = 64
+MAX_TEXT_BYTES = 16 * 2**20
+"""A tokenizer takes some 200 times as much memory."""
+MAX_DEPTH = 256
 
 
 class Oversized(BadRow):
@@ -19,10 +19,15 @@ def too_deep() -> Oversized:
     return Oversized(f"is nested deeper than the limit of {MAX_DEPTH} levels")
 
 
-def require_short(what: str, text: Prompt | Reply) -> None:
+def size_of(text: Prompt | Reply) -> int:
+    """In bytes."""
     turns = [text] if isinstance(text, str | dict) else text
     texts = (turn if isinstance(turn, str) else as_text(turn) for turn in turns)
-    if (size := sum(len(each.encode(errors="replace")) for each in texts)) > MAX_TEXT_BYTES:
+    return sum(len(each.encode(errors="replace")) for each in texts)
+
+
+def require_short(what: str, text: Prompt | Reply) -> None:
+    if (size := size_of(text)) > MAX_TEXT_BYTES:
         raise Oversized(
             f"{what} has {size / 2**20:.1f} MiB of text, and the limit is "
             f"{MAX_TEXT_BYTES >> 20} MiB. Shorten it, or remove the row"

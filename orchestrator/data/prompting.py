@@ -9,7 +9,7 @@ import jinja2
 from actors.bridge.markup import Markup
 from actors.bridge.messages import SYSTEM_ROLES, BadMessage, read_tools, show
 from actors.types.transcript import Message, Prompt, Row, Tools
-from orchestrator.config.data import PromptConfig
+from orchestrator.config.data import DataConfig, PromptConfig
 from orchestrator.config.prompt_template import compile_template
 from orchestrator.data.fields import Fields
 from orchestrator.data.limits import require_short
@@ -50,11 +50,14 @@ class Prompting:
     template: PromptTemplate | None = None
     markup: Markup | None = None
     """Of the model that is trained, to recognise a prompt that is already written in it."""
+    drops_overlong: bool = False
+    """Then no tokenizer has to read a huge prompt, and so there is no limit."""
 
     @classmethod
     def of(cls, config: PromptConfig, markup: Markup | None = None) -> Self:
         text = config.prompt_template
-        return cls(config.system, None if text is None else PromptTemplate(text), markup)
+        drops = isinstance(config, DataConfig) and config.overlong == "drop"
+        return cls(config.system, None if text is None else PromptTemplate(text), markup, drops)
 
     @property
     def columns(self) -> list[str]:
@@ -79,7 +82,8 @@ class Prompting:
                 prompt = [Message(role="system", content=system), *prompt]
             elif own and own.strip() not in first["content"]:
                 prompt = [{**first, "content": f"{own}\n\n{first['content']}"}, *rest]
-        require_short("the prompt", prompt)
+        if not self.drops_overlong:
+            require_short("the prompt", prompt)
         tools = () if "tools" in self.columns else _tools(fields.get("tools"))
         text = given if isinstance(given, str) and given != prompt and not self.system else None
         return Row(prompt, fields.rest, fields.name, tools, text)

@@ -185,6 +185,12 @@ def test_a_prompt_too_long_only_once_templated_is_reported_by_row(overlong, kept
     assert ("x" * 11 in [row.prompt for row in found.train]) == (overlong != "drop")
 
 
+def test_a_prompt_of_any_size_can_be_dropped_and_no_tokenizer_reads_it():
+    found = ppo(data={"train": prompts("short", "word " * 4_000_000), "overlong": "drop"})
+    assert [row.prompt for row in found.train] == ["short"]
+    assert "rows.jsonl row 2 (19.1 MiB). They are dropped" in found.warnings[0]
+
+
 def test_short_prompts_are_spared_the_tokenizer(monkeypatch):
     measured, measure = [], PolicyCodec.prompt_length
     monkeypatch.setattr(

@@ -23,8 +23,8 @@ CONFIGS = {
     "nul": ('run: {dir: "a\\0"}', "run.dir: holds a NUL"),
 }
 OVERRIDES = {
-    "workers": ("rollout.workers=1e9", "rollout.workers: must be at most 1024,"),
-    "steps": ("run.steps=1e12", "run.steps: must be at most 10000000,"),
+    "workers": ("rollout.workers=1e9", "rollout.workers: must be at most 8192,"),
+    "steps": ("run.steps=1e30", f"run.steps: must be at most {2**63 - 1},"),
     "samples of a prompt": ("data.samples_per_prompt=1e6", "at most 4096,"),
     "samples of a step": ("data.prompts_per_step=4096 data.samples_per_prompt=99", "is 262,144"),
     "epochs": ("algorithm.epochs=1e9", "at most 1000,"),

@@ -1,6 +1,7 @@
 """Configs that are absurd, or damaged."""
 
 import json
+import sys
 from contextlib import suppress
 
 import pytest
@@ -45,6 +46,11 @@ def test_an_override_beyond_a_limit_is_refused(path, name):
     overrides, expected = OVERRIDES[name]
     with pytest.raises(InputError, match=expected):
         load(TrainConfig, str(path), overrides.split())
+
+
+@pytest.mark.parametrize("forever", ["1e9", "999999999999", str(sys.maxsize)])
+def test_a_run_may_be_given_steps_that_it_will_never_reach(path, forever):
+    assert load(TrainConfig, str(path), [f"run.steps={forever}"]).run.steps >= 10**9
 
 
 def test_a_damaged_config_loads_or_is_refused(path):

@@ -16,7 +16,7 @@ from actors.errors import InputError
 from orchestrator.data import load_demonstrations, load_pairs, load_prompts, read_responses
 from tests.damage import mistyped, seeds, torn
 
-LONG = "é" * (2**21 + 1)
+LONG = "é" * (2**23 + 1)
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
 TURNS = [
     {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
@@ -44,18 +44,21 @@ READERS = [load_prompts, load_demonstrations, load_pairs, read_responses]
         (load_demonstrations, {"messages": [TURNS[0], ANSWER | {"content": LONG}]}, "'messages'"),
     ],
 )
-def test_text_beyond_the_limit_is_refused_but_a_column_may_be_longer(tmp_path, read, row, what):
-    (path := tmp_path / "a.jsonl").write_text(json.dumps(PLAIN | {"tests": LONG}))
-    assert len(read(str(path))) == 1
-    path.write_text(json.dumps(row))
-    with pytest.raises(InputError, match=f"row 1: {what} has 4.0 MiB of text, and the limit is 4"):
+def test_text_beyond_the_limit_is_refused(tmp_path, read, row, what):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(row, ensure_ascii=False), "utf-8")
+    with pytest.raises(InputError, match=f"row 1: {what} has 16.0 MiB of text, and the limit"):
         read(str(path))
 
 
-@pytest.mark.parametrize("depth", [64, 900, 100_000])
+def test_another_column_may_be_longer(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(PLAIN | {"tests": LONG}))
+    assert len(load_pairs(str(path))) == 1
+
+
+@pytest.mark.parametrize("depth", [256, 900, 100_000])
 def test_a_row_that_is_nested_too_deeply_is_refused(tmp_path, depth):
     (path := tmp_path / "a.jsonl").write_text(f'{{"prompt": "a", "b": {"[" * depth}{"]" * depth}}}')
-    with pytest.raises(InputError, match="row 1: is nested deeper than the limit of 64 levels"):
+    with pytest.raises(InputError, match="row 1: is nested deeper than the limit of 256 levels"):
         load_prompts(str(path))
 
 
@@ -64,7 +67,7 @@ def test_the_command_refuses_such_a_row_before_it_imports_torch(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "parley", "check", "guess"]
     done = subprocess.run([*command, f"data.eval={path}"], capture_output=True, text=True)
     assert done.returncode == 2
-    assert "error: data.eval: a.txt row 2: the prompt has 4.0 MiB" in done.stderr
+    assert "error: data.eval: a.txt row 2: the prompt has 16.0 MiB" in done.stderr
     assert " torch" not in done.stderr
 
 

@@ -25,6 +25,8 @@ MAX_REPLY_BYTES = 64 * 2**20
 RETRIES = 10
 ROWS_TO_REJECT = 8
 """A server that rejects this many rows before it accepts any is taken to reject them all."""
+TRIES_TO_REJECT = 8
+"""Of a good request, once the server has accepted any. A gateway may reject some at random."""
 
 
 @dataclass(kw_only=True)
@@ -158,7 +160,13 @@ class Endpoint:
                     f"accepted none. For {request.row.name}: {reason}. {self._advice}"
                 )
         good = json.dumps(request.control).encode() if request.control else self._accepted
-        reply = await self._persist(good, _Tries()) if good else None
+        insisting = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_result(lambda r: isinstance(r, HttpReply) and r.rejected),
+            stop=tenacity.stop_after_attempt(TRIES_TO_REJECT if self._accepted else 1),
+            wait=BACKOFF,
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
+        reply: object = await insisting(self._persist, good, _Tries()) if good else None
         if isinstance(reply, HttpReply) and reply.rejected:
             rejection = RejectsAll(
                 f"{self.name}: {self.shown} rejects requests whatever their sample: {reply.error}. "

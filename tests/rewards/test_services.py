@@ -127,6 +127,12 @@ def test_a_reward_server_that_starts_to_reject_what_it_took_before_is_an_error()
             it.score(FOUR)
 
 
+def test_a_few_400s_in_a_row_from_a_service_that_has_been_working_fail_one_sample():
+    with Service(faults=[None, 400, 400, 400]) as service:
+        scores = ask(service, concurrency=1, on_error="drop")
+    assert [each.value for each in scores] == [7, None, 7, 7]
+
+
 def test_a_reward_server_that_never_took_a_row_is_an_error_but_not_while_one_may_yet_pass():
     batch, settings = samples(*"xxxxxxxxx", "slow"), {"on_error": 0, "protocol": "openrlhf"}
     with RewardServer(

@@ -127,7 +127,7 @@ class JudgeRewarder(EndpointRewarder):
         advice = "Check base_url, model and request_args"
         endpoint = Endpoint(f"rewards.{name}", config, config.base_url, "/chat/completions", advice)
         super().__init__(name, endpoint, batch_size=1)
-        merged = {"temperature": 0} | config.request_args
+        merged = {"model": config.model, "temperature": 0} | config.request_args
         self._arguments = {key: value for key, value in merged.items() if value is not None}
 
     @classmethod
@@ -181,7 +181,7 @@ class JudgeRewarder(EndpointRewarder):
             {"role": "system", "content": INSTRUCTIONS.format(tag=tag, low=low, high=high)},
             {"role": "user", "content": question},
         ]
-        return {"model": self.config.model, "messages": messages, **self._arguments}
+        return {"messages": messages, **self._arguments}
 
     def _read(self, reply: HttpReply, tag: str) -> Score:
         counts: dict[str, float] = {"retries": reply.retries}

@@ -80,6 +80,8 @@ class Settings:
             files = [encoded(bundles.bundles_of(each, self._folder)) for each in rewarders]
             record = {"count": self.count, "settings": settings, "files": files}
             folder.write(CHANGES, json.dumps(record, indent=1) + "\n")
+        else:  # If it was removed from `checkpoint.uri`, this copy must not bring it back.
+            (folder.path / CHANGES).unlink(missing_ok=True)
 
     def _recall(self, record: _Record) -> None:
         given = bundles.relative(self._given, self._folder)

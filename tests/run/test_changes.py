@@ -132,6 +132,17 @@ def test_sent_rules_outlast_a_rollback_and_a_resume_until_the_config_says_otherw
     ]
 
 
+def test_changes_that_are_removed_from_checkpoint_uri_do_not_come_back(tmp_path):
+    checkpoint = {"uri": str(store := tmp_path / "store")}
+    run = InProcess(tiny_settings(tmp_path, **GRPO, run={"steps": 1}, checkpoint=checkpoint))
+    with Operator(run) as operator, at_steps(after_1=operator.sets("policy.lr=1e-3")):
+        run.finish()
+    (store / "changes.json").unlink()
+    run.finish("run.steps=2")
+    assert run.column("policy/lr") == [3e-3, 3e-3]
+    assert not (store / "changes.json").exists()
+
+
 def test_a_refused_change_names_its_cause_and_leaves_no_trace(tmp_path, monkeypatch):
     run, undisturbed = (InProcess(tiny_settings(tmp_path / name, **GRPO)) for name in "ab")
     (bad := tmp_path / "bad.py").write_text(

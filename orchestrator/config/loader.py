@@ -18,7 +18,6 @@ from orchestrator.config.job import job_id
 from orchestrator.config.reading import Override, read
 from orchestrator.config.schema import (
     JobConfig,
-    RewardsConfig,
     ScoreConfig,
     SupervisedConfig,
     TrainConfig,
@@ -35,7 +34,7 @@ RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 def load(schema: type[S], source: str | Mapping[str, Any], overrides: Sequence[Override] = ()) -> S:
     """`source` is a YAML file, a recipe's name, or the settings themselves."""
     path = find(source) if isinstance(source, str) else source
-    if schema in (RewardsConfig, ScoreConfig):
+    if schema is ScoreConfig:
         settings, problems = read(TrainConfig, path, overrides)
         settings = _part_of(TrainConfig, schema, settings)
     else:

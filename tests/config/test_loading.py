@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from actors.errors import InputError
 from orchestrator.config.files import rewrite_files
 from orchestrator.config.loader import RECIPES, dump, load
-from orchestrator.config.schema import STAGES, RewardsConfig, SftConfig, TrainConfig
+from orchestrator.config.schema import STAGES, ScoreConfig, SftConfig, TrainConfig
 
 MINIMAL = """\
 run: {dir: out}
@@ -216,7 +216,7 @@ def test_only_a_role_without_its_own_model_reads_text_as_the_policy_does():
 
 
 def test_scoring_needs_only_the_rewards():
-    assert list(load(RewardsConfig, "config.yaml", ["policy.lr=x"]).rewards) == ["short"]
+    assert list(load(ScoreConfig, "config.yaml", ["policy.lr=x"]).rewards) == ["short"]
 
 
 def test_files_are_found_here_first_and_then_beside_the_config(tmp_path):

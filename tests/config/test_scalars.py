@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.config.loader import dump, load
-from orchestrator.config.schema import RewardsConfig, SftConfig, TrainConfig
+from orchestrator.config.schema import ScoreConfig, SftConfig, TrainConfig
 from orchestrator.config.sources import parse_sources
 
 TEXTS = ["007", "2024_01_05", "12:30", "1e3", "no", "on", "1.10", "1234567", "0e12345", "0x1F", "="]
@@ -76,7 +76,7 @@ def test_the_other_stages_keep_text_too():
     text = "{model: 007, add_tokens: [1.10, on], run: {dir: out}, data: {train: 1e3}}"
     config = loaded(text=text, schema=SftConfig)
     assert (config.model, config.add_tokens, config.data.train) == ("007", ["1.10", "on"], "1e3")
-    scoring = loaded("policy.terminator=a: {{ b }}", "rewards.judge.model=no", schema=RewardsConfig)
+    scoring = loaded("policy.terminator=a: {{ b }}", "rewards.judge.model=no", schema=ScoreConfig)
     assert scoring.rewards["judge"].model == "no"
 
 

@@ -6,7 +6,7 @@ import transformers
 from actors.config import TextConfig
 from actors.rewards.queries import QueryReader
 from orchestrator.config.loader import load
-from orchestrator.config.schema import RewardsConfig
+from orchestrator.config.schema import ScoreConfig
 from orchestrator.rewarding.protocols import routes
 from tests.bridge import real_templates
 from tests.rewards.samples import problems, sample, score
@@ -49,8 +49,8 @@ def test_the_tokenizer_is_a_name_or_a_roles_settings_and_is_checked_early(tmp_pa
     (path := tmp_path / "a.yaml").write_text(
         "rewards: {a: {kind: http, url: 'http://127.0.0.1/', protocol: openrlhf, tokenizer: 007}}"
     )
-    assert load(RewardsConfig, str(path)).rewards["a"].tokenizer == "007"
-    changed = load(RewardsConfig, str(path), ["rewards.a.tokenizer={model: b, terminator: c}"])
+    assert load(ScoreConfig, str(path)).rewards["a"].tokenizer == "007"
+    changed = load(ScoreConfig, str(path), ["rewards.a.tokenizer={model: b, terminator: c}"])
     assert changed.rewards["a"].tokenizer == TextConfig(model="b", terminator="c")
     found = problems("http", url="http://127.0.0.1/", tokenizer=str(tmp_path))
     assert "Set protocol to openrlhf" in found

@@ -6,6 +6,7 @@ A store has no locks. It holds the mark of the driver that started last, and no 
 import json
 import shutil
 import tempfile
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,8 @@ from orchestrator.telemetry.folder import DRIVER, EXPORTED, RECORDS, WRITTEN, Ru
 
 _POINTER = ".store"
 """In a run folder: the `uri` of its store, and the `mark` that it last left there."""
+_UPLOADING = threading.Lock()
+"""A checkpoint's slow upload must not end after that of a live change, and undo it."""
 
 
 class _Pointer(TypedDict):
@@ -81,7 +84,8 @@ def upload_records(folder: RunFolder) -> None:
         return
     if _mark(folder.store) != folder.mark[1]:
         raise RunError(f"another run has taken over {folder.store}")
-    _copy_records(folder.path, folder.store)
+    with _UPLOADING:
+        _copy_records(folder.path, folder.store)
 
 
 def download_model(folder: RunFolder, role: str) -> Location:

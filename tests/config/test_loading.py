@@ -59,7 +59,7 @@ def test_every_recipe_loads_by_name_from_any_folder_and_survives_a_dump(path):
         ("polcy.lr=1", "Did you mean policy?"),
         ("steps=3", "Did you mean run.steps?"),
         ("policy.max_new_tokens=3", "Did you mean rollout.max_new_tokens?"),
-        ("checkpoint.zzz=1", "The settings here are every, keep"),
+        ("checkpoint.zzz=1", "The settings here are every, in_memory, keep"),
         ("rewards.short.wieght=2", "Did you mean rewards.short.weight?"),
         ("rewards.short.kind=rules", "Did you mean 'rule'?"),
         ("rewards.other.model=x", "rewards.other.kind: this setting is needed"),

@@ -2,6 +2,7 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
+import parley
 from actors.rewards import rewarder_class
 from orchestrator.config.loader import load, plain
 from orchestrator.config.manual import page
@@ -25,22 +26,27 @@ def rewarder_settings():
     return {f"rewards.NAME.{f.name}" for kind in kinds for f in fields(rewarder_class(kind).Config)}
 
 
+def settings_of_every_stage():
+    configs = [load(STAGES[name], name, ["lora.rank=1"]) for name in ("sft", "rm")]
+    configs.append(load(TrainConfig, "sentiment", EVERY_SECTION))
+    return rewarder_settings().union(*(keys(plain(config)) for config in configs))
+
+
 def test_the_reference_equals_the_config_classes():
     stale = "Run: python -m orchestrator.config.manual > docs/config.md"
     assert (DOCS / "config.md").read_text(encoding="utf-8") == page(), stale
 
 
 def test_the_reference_has_a_row_for_every_setting():
-    configs = [load(STAGES[name], name, ["lora.rank=1"]) for name in ("sft", "rm")]
-    configs.append(load(TrainConfig, "sentiment", EVERY_SECTION))
-    settings = rewarder_settings().union(*(keys(plain(config)) for config in configs))
     rows = set(re.findall(r"(?m)^\| `(\w+)`", page()))
-    assert {key.rpartition(".")[2] for key in settings} <= rows
+    assert {key.rpartition(".")[2] for key in settings_of_every_stage()} <= rows
 
 
 def test_the_migration_table_names_only_settings_that_exist():
-    known = {*keys(plain(load(TrainConfig, "sentiment", EVERY_SECTION)))}
+    known = settings_of_every_stage()
+    known |= {key.rpartition(".")[0] for key in known}
+    known |= {f"parley.{name}" for name in parley.__all__}
     ours = re.findall(r"(?m)\|([^|]*)\|$", (DOCS / "migrating.md").read_text(encoding="utf-8"))
     named = set(re.findall(r"`(\w+\.[\w.]+)`", " ".join(ours)))
     assert len(named) > 40
-    assert named <= known | rewarder_settings()
+    assert named <= known

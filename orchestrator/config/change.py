@@ -26,6 +26,7 @@ from orchestrator.config.schema import JobConfig, TrainConfig
 C = TypeVar("C", bound=JobConfig)
 
 _RATES = ("lr", "schedule", "warmup_steps", "decay_steps")
+_IDENTITY = ("model", "revision", "lora*")
 _OF_ANY_STAGE = ("run.steps", "eval.every", "checkpoint.every")
 _OF_PPO = (
     "rewards.*",
@@ -35,6 +36,10 @@ _OF_PPO = (
     *(f"{part}.{key}" for part in ("rollout", "eval") for key in ("temperature", "top_p", "top_k")),
     *("eval.samples_per_prompt", "eval.pass_scores"),
 )
+_OF_A_CHECKPOINT = [
+    role + key for role in ("", "policy.", "critic.", "reference.") for key in _IDENTITY
+]
+"""What a resume cannot change either."""
 _MIXING = {"weight", "normalize", "clip"}
 """A rewarder's settings that its workers never read."""
 _OF_ANY_KIND = _MIXING | {"where", "on_error"}
@@ -127,6 +132,8 @@ def _refusals(config: JobConfig, found: Mapping[str, Difference]) -> Iterator[st
     for key, (before, after) in found.items():
         if not any(fnmatchcase(key, pattern) for pattern in live):
             way = "Use `parley scale`" if key.rpartition(".")[2] == "workers" else anew
+            if any(fnmatchcase(key, pattern) for pattern in _OF_A_CHECKPOINT):
+                way = "That takes a new run, with another run.dir"
             yield f"{key}: this cannot change while the run goes on. {way}"
         elif key.startswith("critic.") and "critic" not in config.roles():
             yield f"{key}: this run has no critic"

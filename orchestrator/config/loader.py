@@ -86,6 +86,8 @@ def find(source: str) -> Path:
     for path in (os.path.expanduser(source), RECIPES / f"{source}.yaml"):  # noqa: PTH111
         if os.path.isfile(path):  # noqa: PTH113 - Path raises for an unknown user or a long name
             return Path(path)
+    if os.path.isfile(stored := os.path.join(source, "config.yaml")):  # noqa: PTH113, PTH118
+        raise InputError(f"{source!r} is a folder. Give its config, {stored}")
     names = sorted(str(p.relative_to(RECIPES).with_suffix("")) for p in RECIPES.rglob("*.yaml"))
     near = difflib.get_close_matches(source, names, 1)
     hint = f"Did you mean {near[0]}?" if near else f"The recipes are {', '.join(names)}"

@@ -169,6 +169,8 @@ def test_a_refused_change_names_its_cause_and_leaves_no_trace(tmp_path, monkeypa
             ("rewards.leters: there is none", "rewards.leters=null"),
             ("rewards: there is none", "rewards.letters=null"),
             ("policy.zero_stage: this cannot change", "policy.zero_stage=3"),
+            ("takes a new run", "policy.model=another"),
+            ("takes a new run", "policy.lora.rank=2"),
             ("rollout.workers: this cannot change", "rollout.workers=2"),
             ("critic.lr: this run has no critic", "critic.lr=1"),
             ("algorithm.kl_coef: going to or from 0", "algorithm.kl_coef=0.1"),

@@ -56,7 +56,10 @@ class RayCluster:
         # Searching imports and young samples for cycles took a quarter of the driver's time.
         gc.freeze()
         gc.set_threshold(200_000)
-        return asyncio.run(driver)
+        try:
+            return asyncio.run(driver)
+        finally:
+            gc.unfreeze()  # Or triton's objects outlive the exit, and it prints them all as leaks.
 
     def nodes(self) -> list[plan.Node]:
         return with_gpu_memory(_nodes())

@@ -47,6 +47,7 @@ def test_a_worker_that_cannot_load_ends_the_run_and_leaves_no_process(tmp_path):
     assert "reference" in message
     assert "unheard-of" in message
     assert "Traceback" not in run.output
+    assert "nanobind: leaked" not in run.output
     assert not survivors(processes, seconds=0)
 
 

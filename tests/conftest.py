@@ -18,8 +18,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Under nohup, the runs that tests start would inherit its deafness to a hang-up.
+# Under nohup, or in a script's background, the tests and their runs would ignore these signals.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -14,8 +14,7 @@ from tests.tiny import tiny_model
 @pytest.fixture
 def watched(monkeypatch):
     monkeypatch.setattr(progress, "_file", None)
-    yield progress.watch_progress()
-    os.close(progress._file)
+    return progress.watch_progress()
 
 
 def test_each_call_of_a_rule_is_progress_even_one_that_crashes(watched, tmp_path):

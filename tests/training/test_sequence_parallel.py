@@ -181,8 +181,8 @@ def test_a_run_in_one_process_has_nothing_to_split(tmp_path):
     assert InProcess(settings).finish().column("step") == [1]
 
 
-def test_a_role_is_not_scaled_to_workers_that_cannot_split_evenly():
-    fleet = Fleet(SimpleNamespace(cluster=None, max_retries=0), {})
+def test_a_role_is_not_scaled_to_workers_that_cannot_split_evenly(tmp_path):
+    fleet = Fleet(SimpleNamespace(cluster=None, max_retries=0, logs=tmp_path), {})
     fleet.trainers["policy"] = SimpleNamespace(config=TrainerConfig(workers=2, **SPLIT), size=2)
     assert fleet.sizes_with({"policy": 4}) == {"policy": 4}
     with pytest.raises(InputError, match=r"policy.workers: 3 is not a multiple of sequence_par"):

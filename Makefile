@@ -13,7 +13,10 @@ demo: install
 	$(BIN)/parley train sentiment
 	$(BIN)/parley report runs/sentiment
 
-test test-all: install
+test: install
+	$(PYTEST) -m "not slow"
+
+test-all: install
 	$(PYTEST)
 
 test-gpu: install

@@ -60,6 +60,13 @@ def parley(*args, status=0, **options):
     return done
 
 
+def command(*args, status=0):
+    """As `parley`, but in this process, which spares the imports. `capsys` has the output."""
+    with patch.object(sys, "argv", ["parley", *map(str, args)]), pytest.raises(SystemExit) as ended:
+        main()
+    assert ended.value.code == status
+
+
 class Run:
     def __init__(self, settings, stage="train", gpus=False):
         self.stage = stage

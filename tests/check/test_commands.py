@@ -1,18 +1,22 @@
 import json
-import os
 import re
 import subprocess
 import sys
 
-from tests.runs import PARLEY, Run, parley, tiny_settings
+import pytest
+
+from tests.runs import PARLEY, Run, command, parley, tiny_settings
 from tests.tiny import tiny_model
 
-NARROW = os.environ | {"COLUMNS": "80"}
+
+@pytest.fixture
+def narrow(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
 
 
 def test_help_imports_neither_torch_nor_ray():
-    command = [sys.executable, "-X", "importtime", *PARLEY[1:], "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    argv = [sys.executable, "-X", "importtime", *PARLEY[1:], "--help"]
+    done = subprocess.run(argv, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "ray", "transformers"}
@@ -25,16 +29,16 @@ def test_a_bad_config_exits_with_2_and_one_message(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_train_runs_the_preflight_before_it_makes_anything(tmp_path):
+def test_train_runs_the_preflight_before_it_makes_anything(tmp_path, capsys):
     run = Run(tiny_settings(tmp_path, critic={"model": tiny_model("bert", "wordpiece", labels=1)}))
-    done = parley("train", run.config, "data.prompt_key=question", status=2)
-    assert done.stderr.startswith("error: 2 problems:\n- critic:")
-    assert "Traceback" not in done.stderr
+    capsys.readouterr()
+    command("train", run.config, "data.prompt_key=question", status=2)
+    assert capsys.readouterr().err.startswith("error: 2 problems:\n- critic:")
     assert not run.dir.exists()
 
 
-def test_check_gives_each_role_one_line_of_figures_in_80_columns(tmp_path):
-    lines = parley("check", "sentiment", cwd=tmp_path, env=NARROW).stdout.splitlines()
+def test_check_gives_each_role_one_line_of_figures_in_80_columns(narrow, tmp_path):
+    lines = parley("check", "sentiment", cwd=tmp_path).stdout.splitlines()
     starts = [" ".join(line.split()[:5]) for line in lines]
     assert "reference shares ids 50,257 1,024" in starts
     assert "rewards.sentiment by text 30,522 512" in starts
@@ -42,10 +46,11 @@ def test_check_gives_each_role_one_line_of_figures_in_80_columns(tmp_path):
     assert max(map(len, lines)) <= 80
 
 
-def test_bridge_shows_each_roles_own_tokens(tmp_path):
+def test_bridge_shows_each_roles_own_tokens(narrow, tmp_path, capsys):
     scorer = {"kind": "model", "model": tiny_model("bert", "wordpiece", labels=1)}
     run = Run(tiny_settings(tmp_path, rewards={"rm": scorer}))
-    shown = parley("bridge", run.config, "--text", "unhappy [red]", env=NARROW).stdout
+    command("bridge", run.config, "--text", "unhappy [red]")
+    shown = capsys.readouterr().out
     assert all(role in shown for role in ("policy", "reference", "critic", "rewards.rm"))
     assert re.search(r"h\|a\|p\|p\|y .* happy ", shown)  # Five of the policy's tokens, and one.
     assert "[red]" in shown

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.runs import InProcess, Run, parley, tiny_settings
+from tests.runs import InProcess, Run, command, tiny_settings
 from tests.tiny import tiny_model
 
 PROMPTS = [f"{word} {number}:" for word in ("say", "now", "go") for number in range(12)]
@@ -23,11 +23,11 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("pipeline")
 
 
-def trained(folder, stage, rows, **settings):
-    """Half way on two ranks, and then resumed on one, with more rows held out."""
+def trained(folder, stage, rows, begin, **settings):
+    """`begin` runs half of it, on two ranks if on Ray. One resumes it, with more rows held out."""
     data = {"train": write(folder / f"{stage}.jsonl", rows), "holdout": 0.2, "batch_size": 8}
     settings |= {"run": {"dir": str(folder / stage), "steps": 60}, "data": data}
-    Run(settings, stage).finish("run.steps=30", "workers=2", "eval.rows=2")
+    begin(settings, stage).finish("run.steps=30", "workers=2", "eval.rows=2")
     run = InProcess(settings, stage).finish()
     assert run.column("step") == list(range(1, 61))
     assert "going on after step 30" in run.output
@@ -38,7 +38,7 @@ def trained(folder, stage, rows, **settings):
 def sft(folder):
     rows = [{"prompt": p, "response": r} for p in PROMPTS for r in (" yes<!>", " no<!>")]
     return trained(
-        folder, "sft", rows, model=tiny_model("llama", "bpe"), lr=1e-2, add_tokens=["<!>"]
+        folder, "sft", rows, Run, model=tiny_model("llama", "bpe"), lr=1e-2, add_tokens=["<!>"]
     )
 
 
@@ -47,7 +47,9 @@ def rm(folder):
     rows = [{"prompt": p, "chosen": " yes<!>", "rejected": " no<!>"} for p in PROMPTS]
     rows.insert(2, {"prompt": "tie", "chosen": " same", "rejected": " same"})
     model = tiny_model("gpt_neox", "pieces")
-    return trained(folder, "rm", rows, model=model, lr=3e-3, lora={"rank": 4}, zero_stage=3)
+    return trained(
+        folder, "rm", rows, InProcess, model=model, lr=3e-3, lora={"rank": 4}, zero_stage=3
+    )
 
 
 def test_sft_learns_its_responses_and_their_new_token(sft):
@@ -74,14 +76,14 @@ def test_the_reward_model_learns_and_skips_equal_pairs_by_row(rm):
     assert "rm.jsonl row 3" in rm.output
 
 
-def test_scoring_gives_plain_transformers_score_less_the_stored_centre(rm, folder):
+def test_scoring_gives_plain_transformers_score_less_the_stored_centre(rm, folder, capsys):
     rows = [{"prompt": p, "response": r} for p in PROMPTS for r in (" yes<!>", " no<!>")]
     rewards = {
         "rewards": {"rm": {"kind": "model", "model": str(rm.dir / "model"), "dtype": "fp32"}}
     }
     (folder / "score.yaml").write_text(json.dumps(rewards))
-    printed = parley("score", folder / "score.yaml", write(folder / "rows.jsonl", rows)).stdout
-    scores = [json.loads(line)["reward"] for line in printed.splitlines()]
+    command("score", folder / "score.yaml", write(folder / "rows.jsonl", rows))
+    scores = [json.loads(line)["reward"] for line in capsys.readouterr().out.splitlines()]
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(rm.dir / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(rm.dir / "model")
@@ -91,10 +93,10 @@ def test_scoring_gives_plain_transformers_score_less_the_stored_centre(rm, folde
     assert abs(fmean(scores)) < 0.05 * (scores[0] - scores[1])
 
 
-def test_adapters_are_not_exported_onto_another_base(rm, folder):
+def test_adapters_are_not_exported_onto_another_base(rm, folder, capsys):
     other = tiny_model("gpt_neox", "pieces", seed=1)
-    refusal = parley("export", rm.dir, "--to", folder / "wrong", "--base", other, status=2)
-    assert "Give the initial model with --base" in refusal.stderr
+    command("export", rm.dir, "--to", folder / "wrong", "--base", other, status=2)
+    assert "Give the initial model with --base" in capsys.readouterr().err
 
 
 def test_ppo_from_both_learns_the_preference_and_stops_at_its_kl_budget(sft, rm, folder):

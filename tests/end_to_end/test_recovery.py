@@ -126,6 +126,7 @@ def test_a_run_survives_the_death_of_any_worker(baseline, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):
     run = ppo(tmp_path)
     checkpoints = run.dir / "checkpoints"
@@ -163,6 +164,7 @@ def test_a_run_resumes_after_every_way_of_ending(baseline, tmp_path):
     assert "finished at step 30" in run.finish_here().output
 
 
+@pytest.mark.slow
 @pytest.mark.vllm(device="cpu")
 def test_a_stale_lora_run_on_vllm_resumes_with_its_batch_in_flight(tmp_path):
     def stale(name):

@@ -62,8 +62,12 @@ def test_neither_rounding_nor_staleness_stops_a_run(tmp_path):
 @pytest.mark.usefixtures("sabotaged")
 @pytest.mark.parametrize(
     ("withheld", "finished", "named"),
-    [(r"1 experts\.3\.", [1], "w13_weight"), ("0 e_score", [], "e_score_correction_bias")],
-    ids=["expert", "buffer"],
+    [
+        pytest.param(r"1 experts\.3\.", [1], "w13_weight", id="expert"),
+        pytest.param(
+            "0 e_score", [], "e_score_correction_bias", id="buffer", marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_a_withheld_tensor_stops_the_run_before_it_samples(tmp_path, withheld, finished, named):
     run = bf16_run(tmp_path, "vllm").finish(status=1, WITHHOLD=withheld)

@@ -16,7 +16,7 @@ import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.telemetry.loggers.prometheus import series
-from tests.runs import RULES, Run, parley, survivors, tiny_settings
+from tests.runs import RULES, Run, command, parley, survivors, tiny_settings
 from tests.servers import JudgeServer, RewardServer
 from tests.tiny import tiny_model
 
@@ -180,14 +180,16 @@ def test_library_noise_stays_off_the_terminal(learned):
     assert [line for line in learned.output.splitlines() if not line.startswith(ours)] == []
 
 
-def test_evaluation_runs_before_the_first_step_and_its_best_checkpoint_is_kept(learned, tmp_path):
+def test_evaluation_runs_before_the_first_step_and_its_best_checkpoint_is_kept(
+    learned, tmp_path, capsys
+):
     evaluations = learned.lines("evals")
     assert [each["step"] for each in evaluations] == [0, 10, 20, 30]
     assert learned.output.index("step 10/") < learned.output.index("held out, after step 10")
     best = max(evaluations[1:], key=lambda each: each["eval/reward"])
     assert best["eval/reward"] > evaluations[0]["eval/reward"] + 0.3
-    done = parley("export", learned.dir, "--best", "--to", tmp_path / "best")
-    assert f"step {best['step']} " in done.stdout
+    command("export", learned.dir, "--best", "--to", tmp_path / "best")
+    assert f"step {best['step']} " in capsys.readouterr().out
 
 
 def test_plain_transformers_loads_a_policy_that_has_learned(learned):

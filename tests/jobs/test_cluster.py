@@ -48,22 +48,9 @@ def cluster(machines, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(machines, tmp_path_factory):
-    """Gives the run that the others must equal. Ray's own command submits it."""
-    runs = []
-
-    def finished():
-        if not runs:
-            run = GatedRun(tmp_path_factory.mktemp("plain"), Client(machines.address), cpus=None)
-            run.job = "undisturbed"
-            command = [BIN / "ray", "job", "submit", "--address", machines.address, "--no-wait"]
-            command += ["--submission-id", run.job, "--", "parley", "train", run.config]
-            subprocess.run(command, env=machines.environment, check=True)
-            run.succeed()
-            runs.append(run)
-        return runs[0]
-
-    return finished
+def undisturbed(tmp_path_factory):
+    """The run that the others must equal."""
+    return InProcess.finish(GatedRun(tmp_path_factory.mktemp("plain"), None))
 
 
 @pytest.fixture
@@ -90,7 +77,6 @@ def test_scaling_changes_no_sample_and_a_refused_request_changes_nothing(
     run = GatedRun(tmp_path, Client(cluster.address))
     run.hold("step-1", "step-2")
     run.submit()
-    other = undisturbed()  # From start to end, beside this job.
     run.arrive("step-1")
     assert run.client.status(run.job).step == 0
 
@@ -111,7 +97,7 @@ def test_scaling_changes_no_sample_and_a_refused_request_changes_nothing(
     assert sizes(shrunk.result()) == {"rollout": 1, "rewards.letters": 3, "policy": 2}
 
     run.succeed()
-    assert_same(run, other)
+    assert_same(run, undisturbed)
     events = [(event["step"], event["kind"]) for event in run.lines("events")]
     assert events == [(1, "resize")] * 3 + [(2, "resize")]
     await_deletions()
@@ -182,13 +168,13 @@ def test_ranks_on_two_nodes_take_a_change_stop_resume_and_outlive_a_node(
     assert "going on after step 2" in parley("logs", run.job, "--follow").stdout
     assert sum(len(each.body["samples"]) for each in server.requests) >= 8  # All of step 4.
     assert [e["step"] for e in run.lines("events") if e["kind"] == "change"] == [1]
-    assert_same(run, undisturbed())
+    assert_same(run, undisturbed)
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_resize_and_the_loss_of_the_head_lose_nothing(
     cluster, undisturbed, tmp_path
 ):
-    other = undisturbed()
     run = GatedRun(tmp_path, Client(cluster.address))
     run.hold("step-1", "step-2")
     run.submit()
@@ -217,13 +203,32 @@ def test_a_kill_during_a_resize_and_the_loss_of_the_head_lose_nothing(
 
     run.succeed()
     assert "going on after step 1" in run.client.logs(run.job)
-    assert_same(run, other)
+    assert_same(run, undisturbed)
+
+
+@pytest.mark.slow
+def test_a_job_from_rays_own_command_runs_beside_another(cluster, undisturbed, tmp_path):
+    held = GatedRun(tmp_path / "held", Client(cluster.address))
+    held.hold("step-1")
+    held.submit()
+    held.arrive("step-1")
+
+    run = GatedRun(tmp_path / "plain", Client(cluster.address), cpus=None)
+    run.job = "plain"
+    command = [BIN / "ray", "job", "submit", "--address", cluster.address, "--no-wait"]
+    command += ["--submission-id", run.job, "--", "parley", "train", run.config]
+    subprocess.run(command, env=cluster.environment, check=True)
+    run.succeed()
+    held.release("step-1")
+    held.succeed()
+    assert_same(run, undisturbed)
+    assert_same(held, undisturbed)
 
 
 @pytest.mark.parametrize(
     ("stage", "row"),
     [
-        ("sft", {"prompt": "a", "response": "b"}),
+        pytest.param("sft", {"prompt": "a", "response": "b"}, marks=pytest.mark.slow),
         ("rm", {"prompt": "a", "chosen": "b", "rejected": "c"}),
     ],
 )

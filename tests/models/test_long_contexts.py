@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import sys
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -19,10 +17,9 @@ from actors.models.loading import load_language_model
 from actors.rollout.vllm_engine import engine_arguments
 from actors.types.batches import Weighted
 from benchmarks.families.tiny import tiny_family
-from orchestrator.cli import main
 from tests.models import plain
 from tests.models.plain import BATCH, close
-from tests.runs import InProcess, tiny_settings
+from tests.runs import InProcess, command, tiny_settings
 from tests.tiny import tiny_model
 from tests.training import roles
 from tests.trajectories import trajectory
@@ -70,9 +67,7 @@ def test_the_reference_the_critic_and_both_exports_have_the_policys_scaling(tmp_
     assert run.column("rollout/logprob_gap") == [pytest.approx(0, abs=1e-4)]
     assert "is cut" not in run.output
 
-    export = ["parley", "export", str(run.dir), "--adapter", "--to", str(tmp_path / "adapter")]
-    with patch.object(sys, "argv", export), pytest.raises(SystemExit, match="0"):
-        main()
+    command("export", run.dir, "--adapter", "--to", tmp_path / "adapter")
     whole = plain.language_model(run.dir / "policy")
     assert YARN.items() <= whole.config.rope_parameters.items()
     adapted = PolicyConfig(model=str(tmp_path / "adapter"))

@@ -2,16 +2,13 @@
 
 import functools
 import re
-import sys
 import tempfile
 from typing import NamedTuple
-from unittest.mock import patch
 
-import pytest
 import transformers
 
-from orchestrator.cli import main
 from orchestrator.config.loader import RECIPES
+from tests.runs import command
 from tests.tiny import ROOT, tiny_tokenizer
 
 
@@ -70,9 +67,5 @@ def published(name):
 
 def run_check(capsys, *arguments, status=0):
     """All that `parley check` prints, in this process."""
-    argv = ["parley", "check", *map(str, arguments)]
-    with patch.object(sys, "argv", argv), pytest.raises(SystemExit) as ended:
-        main()
-    output = "".join(capsys.readouterr())
-    assert ended.value.code == status, output
-    return output
+    command("check", *arguments, status=status)
+    return "".join(capsys.readouterr())

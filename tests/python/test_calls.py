@@ -68,6 +68,7 @@ def test_what_the_driver_finds_wrong_is_raised_in_the_caller(tmp_path):
 SCRIPT = "import parley, sys; parley.sft(sys.argv[1])"
 
 
+@pytest.mark.slow
 def test_a_run_saves_and_stops_when_its_caller_is_killed(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "response": "b"}\n')
     settings = {

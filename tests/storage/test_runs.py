@@ -3,9 +3,7 @@
 import json
 import re
 import shutil
-import sys
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 from safetensors.torch import load, load_file
@@ -14,9 +12,8 @@ from actors import storage
 from actors.checksums import file_checksum
 from actors.hub.publishing import copy_tree
 from orchestrator.checkpoint.store import Checkpoint, Checkpoints
-from orchestrator.cli import main
 from tests.operating import Operator, at_steps
-from tests.runs import RULES, InProcess, assert_same, largest_difference, tiny_settings
+from tests.runs import RULES, InProcess, assert_same, command, largest_difference, tiny_settings
 from tests.s3 import SECRET, STALL
 from tests.tiny import tiny_model
 
@@ -31,13 +28,6 @@ def grpo(folder, uri=None, **changes):
     )
     del settings["critic"]
     return InProcess(settings)
-
-
-def command(*arguments, status=0):
-    with patch.object(sys, "argv", ["parley", *map(str, arguments)]):  # noqa: SIM117
-        with pytest.raises(SystemExit) as ended:
-            main()
-    assert ended.value.code == status
 
 
 def saved(s3):

@@ -16,7 +16,8 @@ from typing import Any
 from tests.runs import Run, largest_difference, tiny_settings
 
 STEPS_A_KILL = 4
-MINUTE, QUIET = 60.0, 20.0  # Seconds. A new spare has its imports before the quiet begins.
+MINUTE = 60.0
+IMPORTING = 40.0  # Seconds in which the first spares get ready.
 
 
 class Target(Run):
@@ -48,14 +49,16 @@ class Target(Run):
     def reach(self, step: int) -> None:
         self.until(lambda: self.step >= step, pause=0.03)
 
-    def strike(self) -> None:
-        """Kill a worker anywhere in a step, and wait for the recovery. Roles take turns."""
+    def strike(self) -> float:
+        """Kill a worker anywhere in a step, and wait for the recovery. Returns the kill's time."""
         roles, before = sorted({each["role"] for each in self.workers()}), self.lines("events")
         victim = self._dice.choice(self.workers(roles[len(before) % len(roles)]))
         time.sleep(self._dice.uniform(0, median(self.column("time/step")[-20:])))
         os.kill(victim["pid"], signal.SIGKILL)
+        killed = time.monotonic()
         event = self.until(lambda: self.lines("events")[len(before) :], pause=0.05)[0]
         print(f"kill {len(before) + 1}: {event['message']} ({event['seconds']} s)", flush=True)
+        return killed
 
 
 def ends_the_same(folder: Path, kills: int, dice: random.Random, overrides: Sequence[str]) -> bool:
@@ -79,24 +82,25 @@ def ends_the_same(folder: Path, kills: int, dice: random.Random, overrides: Sequ
 
 
 def useful_time(folder: Path, minutes: int, dice: random.Random, overrides: Sequence[str]) -> None:
-    """The steps that it gains, against those of its own pace in the quiet end of each minute."""
-    run = Target(folder / "paced", 100_000, dice)
+    """A kill is charged all the time until the mended run has finished a step that is new.
+
+    Comparing paces instead would measure the machine's drift, which is larger than a kill's cost.
+    """
+    run, lost = Target(folder / "paced", 100_000, dice), 0.0
     print(f"{minutes} minutes with one kill in each", flush=True)
     with run.running(overrides):
         run.reach(1)
-        time.sleep(QUIET)  # For the first spares.
-        began, first, in_quiet = time.monotonic(), run.step, 0
+        time.sleep(IMPORTING)
+        began = time.monotonic()
         for minute in range(1, minutes + 1):
-            run.strike()
-            time.sleep(max(began + minute * MINUTE - QUIET - time.monotonic(), 0))
             before = run.step
-            time.sleep(QUIET)
-            in_quiet += run.step - before
-        gained, seconds = run.step - first, time.monotonic() - began
+            killed = run.strike()
+            run.reach(max(before, run.step) + 1)
+            lost += time.monotonic() - killed
+            time.sleep(max(began + minute * MINUTE - time.monotonic(), 0))
+        seconds = time.monotonic() - began
     show(run.lines("events"))
-    pace = in_quiet / (minutes * QUIET)
-    print(f"{gained} steps in {seconds:.0f} s, and {pace:.2f} a second when undisturbed")
-    print(f"Useful time: {gained / pace / seconds:.1%}")
+    print(f"{lost:.1f} of {seconds:.0f} s lost. Useful time: {1 - lost / seconds:.1%}")
 
 
 def show(events: Sequence[dict[str, Any]]) -> None:

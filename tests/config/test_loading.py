@@ -193,6 +193,11 @@ def test_a_misspelt_recipe_or_another_stages_config_is_named_as_such():
     assert "it is for `parley train`" in refusal(schema=SftConfig)
 
 
+def test_a_runs_folder_in_place_of_a_config_points_to_its_config(tmp_path):
+    (tmp_path / "config.yaml").write_text(MINIMAL)
+    assert f"Give its config, {tmp_path}/config.yaml" in refusal(source=str(tmp_path))
+
+
 def test_overrides_are_typed_and_later_ones_win():
     config = loaded("run.steps=5", "run.steps=1e3", "policy.lr=1e-5", "policy.lora.rank=4")
     assert (config.run.steps, config.policy.lr, config.policy.lora.rank) == (1000, 0.00001, 4)

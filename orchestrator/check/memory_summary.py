@@ -53,9 +53,12 @@ def show_plan(console: Console, plan: MemoryPlan) -> None:
 def _show_host(console: Console, plan: MemoryPlan) -> None:
     peaks = (plan.host_peak(node, phase) for node in plan.nodes for phase in PHASES)
     parts = max(peaks, key=lambda each: sum(each.values()))
+    backups = max(sum(each.backups for each in plan.workers_on(node)) for node in plan.nodes)
+    if sum(parts.values()) < GIB and backups < BACKUP_SHARE * GIB:
+        say(console, "\nA node needs less than 1 GiB of host memory for tensors.")
+        return
     say(console, f"\nA node needs more than {sum(parts.values()) / GIB:.0f} GiB of host memory:")
     _wrapped(console, _listed(parts) or "none for tensors")
-    backups = max(sum(each.backups for each in plan.workers_on(node)) for node in plan.nodes)
     memory = min(node.free.get("memory", 0) for node in plan.nodes)
     if plan.host_use.in_memory == "auto" and backups > BACKUP_SHARE * memory:
         _wrapped(

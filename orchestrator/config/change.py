@@ -92,7 +92,8 @@ class Change:
         present = settings.get("rewards")
         for name, own in stated.items() if present is not None else ():
             if own is None and name not in present:
-                raise InputError(f"rewards.{name}: there is none. The run has {', '.join(present)}")
+                names = ", ".join(present) or "no rewarders"
+                raise InputError(f"rewards.{name}: there is none. The run has {names}")
             if own and name in present and own.get("kind") not in (None, present[name]["kind"]):
                 present[name] = {key: present[name][key] for key in _OF_ANY_KIND}
         changed = load(type(config), settings, self.overrides)

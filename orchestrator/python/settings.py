@@ -13,6 +13,7 @@ _TAKES_CODE = re.compile(
     r"rewards\.[^.]+\.function|environment\.(factory|functions?)|algorithm\.(loss|advantage)"
 )
 _TAKES_ROWS = re.compile(r"data\.(train|eval)(\.\d+)?(\.path)?")
+_ONE_OF_SOURCES = re.compile(r"data\.(train|eval)\.\d+")
 _REWARDER = re.compile(r"rewards\.[^.]+")
 
 
@@ -66,6 +67,8 @@ def as_setting(key: str, value: Any, store: Store) -> Any:
         value = [next(names) if callable(each) else each for each in value]
     if _TAKES_ROWS.fullmatch(key) and _is_dataset(value):
         return store.rows(key, value)
+    if _ONE_OF_SOURCES.fullmatch(key) and isinstance(value, Mapping) and "path" not in value:
+        raise InputError(f"{key}: it has no `path`. {_advice(key)}")
     if isinstance(value, Mapping):
         return {k: as_setting(f"{key}.{k}".lstrip("."), v, store) for k, v in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, bytes) and key != "rewards":

@@ -151,3 +151,9 @@ def test_weights_and_data_that_are_not_here_matter_only_without_a_cluster(capsys
 def test_bad_rows_that_are_here_are_still_refused(capsys):
     config = grpo(policy={"workers": 4}, data={"prompt_key": "question"})
     assert "Peak GiB" in run_check(capsys, config, "--cluster", "8xH100", status=2)
+
+
+def test_a_tiny_model_is_not_said_to_need_more_than_0_gib(capsys):
+    shown = run_check(capsys, "guess", "--cluster", "8xH100")
+    assert "A node needs less than 1 GiB of host memory" in shown
+    assert "In-memory checkpoints" not in shown

@@ -113,6 +113,7 @@ def holding(value):
         (lambda: {"config": 3}, "a config is a file, a recipe's name or a mapping"),
         (lambda: {"config": {"run": {"dir": "r"}}}, "policy.model"),
         (lambda: {"run": {"stepz": 1}, **holding(1)}, "run.stepz"),
+        (lambda: {"data": {"train": [{"prompt": "a"}]}}, "data.train.0: .*Dataset.from_list"),
         (lambda: {"rewards": [len]}, "Give each rewarder a name"),
         (lambda: {"policy": {"model": object()}}, "policy.model: .* save_pretrained"),
         (lambda: {"data": {"prompt_template": len}}, "data.prompt_template: cannot be"),

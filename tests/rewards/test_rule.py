@@ -235,3 +235,12 @@ def test_the_check_names_what_is_wrong(settings, expected):
 
 def test_the_check_accepts_a_label_in_the_layout_of_verl():
     assert problems("rule", ["reward_model"], function="math") == ""
+
+
+def test_an_argument_that_no_column_fills_is_named_beside_those_on_offer(tmp_path):
+    (tmp_path / "mine.py").write_text("def f(prompt, response, answer, unit=1, **rest): return 1")
+    rule = {"function": f"{tmp_path}/mine.py:f", "on_error": "drop"}
+    [found] = score("rule", [sample("a", word="4")], **rule)
+    assert found.error.endswith(
+        "'answer' is neither a column nor in `args`. It is offered ['word']"
+    )

@@ -14,7 +14,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class ResultError(Exception):
-    """A function or server returned something that its convention does not allow."""
+    """A function or a server does not keep to its convention."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +157,11 @@ class BoundRule:
         parameters = inspect.signature(self.function).parameters.values()
         self.names = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
         self.takes_all = len(self.names) < len(parameters)
+        self.required = [
+            each.name
+            for each in parameters
+            if each.default is each.empty and each.kind is not each.VAR_POSITIONAL
+        ]
 
     def call(self, batch: Sequence[Transcript]) -> Any:
         """Call the function, with only those of the offered keywords that it takes."""
@@ -170,4 +175,14 @@ class BoundRule:
             for key, value in offered.items()
             if key not in filled and (self.takes_all or key in self.names)
         }
-        return self.function(*positional, **{**keywords, **self.rule.args})
+        try:
+            return self.function(*positional, **{**keywords, **self.rule.args})
+        except TypeError as error:
+            given = {*filled, *keywords, *self.rule.args}
+            missing = [name for name in self.names if name in self.required and name not in given]
+            if not missing or repr(missing[0]) not in str(error):  # A decorator may supply some.
+                raise
+            raise ResultError(
+                f"its argument {missing[0]!r} is neither a column nor in `args`. "
+                f"It is offered {sorted(offered)}"
+            ) from None

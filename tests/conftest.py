@@ -18,12 +18,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Under nohup, or in a script's background, the tests and their runs would ignore these signals.
-signal.signal(signal.SIGHUP, signal.SIG_DFL)
-signal.signal(signal.SIGINT, signal.default_int_handler)
-
 
 def pytest_runtest_setup(item):
+    # A command that ran in this process leaves its handlers. Under nohup, or in a script's
+    # background, the tests and their runs would ignore a signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if marker := item.get_closest_marker("vllm"):

@@ -106,7 +106,7 @@ def inspected(run):
 
 
 @pytest.mark.vllm(device="cpu")
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param("gym", marks=pytest.mark.slow), "tools", "agent"])
 def test_every_turn_trains_in_the_context_that_vllm_sampled_it_in(tmp_path, talker, kind):
     run = episodes(
         tmp_path,
@@ -202,6 +202,7 @@ def test_an_episode_that_cannot_be_played_is_never_a_silent_zero(tmp_path, on_er
     assert run.column("reward/environment/failures") == [2, 2]
 
 
+@pytest.mark.slow
 def test_killed_engines_and_environments_cost_no_step_while_they_run_ahead(tmp_path):
     rows = [f"guess {a}{b}" for a in range(1, 8) for b in range(1, 8)][:48]
     (prompts := tmp_path / "prompts.txt").write_text("\n".join(rows))

@@ -51,7 +51,7 @@ def test_a_worker_that_cannot_load_ends_the_run_and_leaves_no_process(tmp_path):
     assert not survivors(processes, seconds=0)
 
 
-@pytest.mark.parametrize("while_stepping", [False, True])
+@pytest.mark.parametrize("while_stepping", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_ctrl_c_while_starting_or_twice_exits_at_once(tmp_path, while_stepping):
     settings = tiny_settings(tmp_path, **LEAN)
     (tmp_path / "rules.py").write_text(
@@ -79,6 +79,7 @@ def ray_folder(processes):
     return folder
 
 
+@pytest.mark.slow
 def test_a_run_saves_though_its_terminal_closes_and_all_its_processes_are_signalled(tmp_path):
     run = Run(tiny_settings(tmp_path, run={"steps": 99}, checkpoint={"every": 99}, **LEAN))
     (tmp_path / "rules.py").write_text(

@@ -225,6 +225,7 @@ def grown_policy(folder):
     return str(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.vllm(device="cpu")
 def test_a_grown_policy_trains_with_smaller_and_foreign_vocabularies(tmp_path):
     settings = tiny_settings(

@@ -71,6 +71,7 @@ def sizes(status):
     return {name: role.workers for name, role in status.roles.items()}
 
 
+@pytest.mark.slow
 def test_scaling_changes_no_sample_and_a_refused_request_changes_nothing(
     cluster, undisturbed, tmp_path
 ):
@@ -225,10 +226,11 @@ def test_a_job_from_rays_own_command_runs_beside_another(cluster, undisturbed, t
     assert_same(held, undisturbed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "row"),
     [
-        pytest.param("sft", {"prompt": "a", "response": "b"}, marks=pytest.mark.slow),
+        ("sft", {"prompt": "a", "response": "b"}),
         ("rm", {"prompt": "a", "chosen": "b", "rejected": "c"}),
     ],
 )

@@ -95,6 +95,7 @@ def test_the_check_finds_what_a_teacher_would_fail_on(teacher, problem, tmp_path
     assert check(build(TrainConfig, settings)).problems[0].startswith(problem)
 
 
+@pytest.mark.slow
 def test_a_student_that_can_split_a_text_in_several_ways_converges_on_its_teacher(tmp_path):
     toy = Toy(tmp_path, "short")
     assert toy.kl(tmp_path / "student") > 0.2

@@ -33,7 +33,9 @@ def test_train_runs_the_preflight_before_it_makes_anything(tmp_path, capsys):
     run = Run(tiny_settings(tmp_path, critic={"model": tiny_model("bert", "wordpiece", labels=1)}))
     capsys.readouterr()
     command("train", run.config, "data.prompt_key=question", status=2)
-    assert capsys.readouterr().err.startswith("error: 2 problems:\n- critic:")
+    refusal = capsys.readouterr().err
+    assert refusal.startswith("error: 2 problems:\n- critic:")
+    assert "Traceback" not in refusal
     assert not run.dir.exists()
 
 

@@ -160,7 +160,8 @@ class BoundRule:
         self.required = [
             each.name
             for each in parameters
-            if each.default is each.empty and each.kind is not each.VAR_POSITIONAL
+            if each.default is each.empty
+            and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
         ]
 
     def call(self, batch: Sequence[Transcript]) -> Any:
@@ -179,7 +180,7 @@ class BoundRule:
             return self.function(*positional, **{**keywords, **self.rule.args})
         except TypeError as error:
             given = {*filled, *keywords, *self.rule.args}
-            missing = [name for name in self.names if name in self.required and name not in given]
+            missing = [name for name in self.required if name not in given]
             if not missing or repr(missing[0]) not in str(error):  # A decorator may supply some.
                 raise
             raise ResultError(
